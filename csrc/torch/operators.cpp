@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 
 #include "core/message.h"
 #include "torch/addresses.h"
@@ -22,6 +23,23 @@ namespace {
 using Library = torch::stable::detail::StableLibrary;
 using Tensors = std::vector<Tensor>;
 
+template <class T>
+T unbox(StableIValue value) {
+  return torch::stable::detail::to<T>(value);
+}
+
+// torch's own conversion leaks a copy of the string (seen in 2.13).
+template <>
+std::string unbox(StableIValue value) {
+  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(
+      unbox<StringHandle>(value), torch_delete_string);
+  const char* bytes;
+  size_t length;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle.get(), &bytes));
+  TORCH_ERROR_CODE_CHECK(torch_string_length(handle.get(), &length));
+  return {bytes, length};
+}
+
 // Takes an operator's arguments in the order of its schema, then gives its results.
 class Stack {
  public:
@@ -31,7 +49,7 @@ class Stack {
 
   template <class T>
   T take() {
-    return packed_ ? packed_->take<T>() : torch::stable::detail::to<T>(values_[taken_++]);
+    return packed_ ? packed_->take<T>() : unbox<T>(values_[taken_++]);
   }
 
   CommonArguments take_common() {
