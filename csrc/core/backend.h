@@ -20,8 +20,9 @@ class Context {
     return static_cast<T*>(allocate(count * sizeof(T)));
   }
 
-  // Runs `work` once on each of at most `threads` CPU threads. `work` must not throw.
-  virtual void run_on_threads(int64_t threads, const std::function<void()>& work) = 0;
+  // Runs `work` once on each of at most `threads` CPU threads, and gives each a different number
+  // below `threads`, evenly spaced. `work` must not throw.
+  virtual void run_on_threads(int64_t threads, const std::function<void(int64_t)>& work) = 0;
 
  protected:
   ~Context() = default;

@@ -39,13 +39,19 @@ Fault copy_offsets(const Bags bags, int32_t* copy) {
 
 void run_tasks(int64_t count, int64_t total_cost, Context& context,
                const std::function<void(int64_t task)>& body) {
-  std::atomic<int64_t> next = 0;
+  if (count == 0) return;
+  std::vector<std::atomic<bool>> taken(count);
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
-  const int64_t threads = (total_cost + kTaskCost / 2) / kTaskCost;
-  context.run_on_threads(std::min(count, threads), [&] {
+  const int64_t threads = std::clamp<int64_t>((total_cost + kTaskCost / 2) / kTaskCost, 1, count);
+  context.run_on_threads(threads, [&](int64_t thread) {
     try {
-      for (int64_t task = next++; task < count; task = next++) body(task);
+      // Each starts in a stretch of its own, to keep its rows in its cache, and then helps others.
+      const int64_t first = count * thread / threads;
+      for (int64_t step = first; step < first + count; ++step) {
+        const int64_t task = step < count ? step : step - count;
+        if (!taken[task] && !taken[task].exchange(true)) body(task);
+      }
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }

@@ -38,9 +38,9 @@ Tensor Call::readable(const Tensor& tensor) {
   return tensor;
 }
 
-void Call::run_on_threads(int64_t threads, const std::function<void()>& work) {
-  if (threads <= 1) return work();
-  torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) { work(); });
+void Call::run_on_threads(int64_t threads, const std::function<void(int64_t)>& work) {
+  if (threads <= 1) return work(0);
+  torch::stable::parallel_for(0, threads, 1, [&](int64_t first, int64_t) { work(first); });
 }
 
 void* Call::allocate(int64_t bytes) {

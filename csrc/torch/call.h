@@ -22,7 +22,7 @@ class Call final : public Context {
   // `tensor`, unless it starts in the middle of an element, as one over a raw buffer may.
   Tensor readable(const Tensor& tensor);
 
-  void run_on_threads(int64_t threads, const std::function<void()>& work) override;
+  void run_on_threads(int64_t threads, const std::function<void(int64_t)>& work) override;
 
  private:
   void* allocate(int64_t bytes) override;

@@ -102,10 +102,10 @@ bool matches(const char* name, const Numbers& actual, const std::vector<Sum>& ex
 
 class TwoThreads final : public Context {
  public:
-  void run_on_threads(int64_t threads, const std::function<void()>& work) override {
-    if (threads < 2) return work();
-    std::thread other(work);
-    work();
+  void run_on_threads(int64_t threads, const std::function<void(int64_t)>& work) override {
+    if (threads < 2) return work(0);
+    std::thread other(work, threads / 2);
+    work(0);
     other.join();
   }
 

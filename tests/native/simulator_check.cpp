@@ -49,7 +49,7 @@ Action grid(const Action& kernel, int64_t blocks = 1, int threads = kBlockSize,
 }
 
 class HostContext final : public Context {
-  void run_on_threads(int64_t, const Action& work) override { work(); }
+  void run_on_threads(int64_t, const std::function<void(int64_t)>& work) override { work(0); }
   void* allocate(int64_t) override { throw std::bad_alloc(); }
 };
 
