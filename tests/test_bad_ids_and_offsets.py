@@ -99,6 +99,17 @@ def test_one_bad_id_in_a_very_long_bag_of_a_late_rank(backend, position):
     assert re.search(rf"feature 1\b.*position {2 + position}\b", message)
 
 
+@pytest.mark.parametrize("width", [3, 64, 256])
+@pytest.mark.parametrize("position", [0, 100, 199])
+@pytest.mark.parametrize("bad_id", [5, -1, 2**62])
+def test_one_bad_id_among_many_short_bags(backend, width, position, bad_id):
+    # The CPU prefetches an id's row before it checks the id.
+    lookup = random_lookup([(5, width)], [[2] * 100])
+    lookup.indices[position] = bad_id
+    message = error_from(backend, lookup.on(backend.device), IndexError)
+    assert re.search(rf"id {bad_id}\b.*position {position}\b", message)
+
+
 def test_a_bad_id_with_float64_tables(backend):
     with pytest.raises(IndexError, match="id 7 "):
         from_bags([[7]], [TABLE.double()]).on(backend.device)()

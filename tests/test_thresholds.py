@@ -4,6 +4,7 @@
 a long sum shows.
 """
 
+import layouts
 import pytest
 import reference
 import torch
@@ -16,6 +17,7 @@ from lookups import (
     random_lengths,
     random_lookup,
     run,
+    same_bits,
 )
 
 EACH_MODE = pytest.mark.parametrize("mode", MODES)
@@ -70,6 +72,43 @@ def test_widths(backend, mode, dtype, widths):
     # A variable batch of 8 bags keeps every feature as aligned as its width allows.
     shapes, lengths = [(4, width) for width in widths], [[0, 9, 1, 2, 0, 0, 0, 0]] * len(widths)
     check(backend, pooled(shapes, lengths, mode, dtype=dtype, batch_sizes=[8] * len(widths)))
+
+
+@CPU
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+def test_widths_without_sample_weights(backend, mode, dtype, index_dtype):
+    # These take a leaner loop, where the rows are aligned and whole tiles.
+    widths = [*range(1, 34), *range(40, 290, 8), 320, 384, *around(512), 768]
+    lengths = [[0, 9, 1, 2]] * len(widths)
+    lookup = random_lookup([(4, width) for width in widths], lengths, dtype=dtype, mode=mode)
+    check(backend, lookup.but(indices=lookup.indices.to(index_dtype)))
+
+
+@CPU
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize("width", [1, 16, 64, 256])
+def test_every_cpu_loop_gives_the_same_bits(backend, mode, width):
+    lengths = [3, 0, *around(1024), 5, 2100, 40, 1]
+    plain = random_lookup([(50, width)], [lengths], mode=mode)
+    plain.indices.clamp_(min=1)
+    expected = check(backend, plain).output
+    for other in (
+        plain.but(per_sample_weights=torch.ones(sum(lengths))),
+        plain.but(padding_idx=0),
+        *(plain.on("cpu", layout) for layout in layouts.ALL),
+    ):
+        assert same_bits(other(), expected)
+
+
+@CPU
+@pytest.mark.parametrize("width", [16, 64, 128])
+@pytest.mark.parametrize("length", [1, 4, 5])
+def test_ids_on_either_side_of_a_cpu_prefetch(backend, width, length):
+    # Output rows are prefetched 8 ahead, and table rows 20, 24 or 64. Short bags have bursts of 16.
+    for ids in around(8, 16, 20, 24, 32, 40, 64, 128):
+        check_exactly(backend, random_lookup([(200, width)], [in_bags(ids, length)]))
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
@@ -240,9 +279,9 @@ def test_gradients_of_every_size_around_a_block_of_zeros(backend, dtype):
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @pytest.mark.parametrize("extra_bags", [0, 1])
 def test_outputs_on_either_side_of_bypassing_the_cpu_cache(backend, dtype, extra_bags):
-    # Only the first feature's rows are whole cache lines, and so streamed.
-    tables = [torch.randn(50, width).to(dtype) for width in (480, 3, 29)]
+    # Only the first two features' rows are whole cache lines, and so streamed.
+    tables = [torch.randn(50, width).to(dtype) for width in (256, 224, 3, 29)]
     bags = (16 << 20) // (512 * dtype.itemsize) + extra_bags
-    ids = torch.randint(50, (3, bags))
-    output = Lookup(ids.flatten(), tables, torch.arange(3 * bags + 1))()
+    ids = torch.randint(50, (4, bags))
+    output = Lookup(ids.flatten(), tables, torch.arange(4 * bags + 1))()
     assert output.equal(torch.cat([t[i] for t, i in zip(tables, ids, strict=True)], dim=1))

@@ -9,10 +9,6 @@
 namespace dense_emb::cpu {
 namespace {
 
-constexpr int kWindow = RowSummer::kWindow;
-
-const std::vector<float> kOnes(kWindow, 1.0f);
-
 float divisor_for(Mode mode, int32_t count) {
   return mode == Mode::kMean ? static_cast<float>(std::max(count, 1)) : 1;
 }
@@ -24,45 +20,12 @@ Destination destination_of(const Lookup& lookup, const Slice& slice) {
           elements * size_of(lookup.pooled_dtype) > kBypassCacheBytes};
 }
 
-// The usual case, with no branch for each id: at most a window of bags and of ids, all of which
-// name a row. Otherwise this does nothing, and returns false.
-bool sum_plain_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task) {
-  const Slice slice = lookup.slices[task.slice];
-  const Table table = lookup.tables[slice.table];
-  const int32_t begin = offsets[task.first_bag], count = offsets[task.end_bag] - begin;
-  if (count == 0 || count > kWindow) return false;
-
-  const char* rows[kWindow + kPrefetchDistance];
-  const bool plain = with_elements(lookup.ids, [&](const auto* ids) {
-    uint64_t highest = 0;
-    bool padded = false;
-    for (int32_t i = 0; i < count; ++i) {
-      const auto id = static_cast<uint64_t>(ids[begin + i]);
-      const uint64_t row = id - table.first_row;
-      highest = std::max(highest, row);
-      padded |= id == slice.padding;
-      // In unsigned arithmetic, since the row is not yet known to exist.
-      rows[i] =
-          reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(table.data) + row * table.row_stride);
-    }
-    return highest < table.rows && !padded;
-  });
-  if (!plain) return false;
-  std::fill_n(rows + count, kPrefetchDistance, rows[count - 1]);
-
-  Segment segments[kWindow];
-  for (int32_t bag = task.first_bag; bag < task.end_bag; ++bag) {
-    segments[bag - task.first_bag] = {slice.pooled_row(bag), 0, offsets[bag + 1] - begin,
-                                      divisor_for(slice.mode, offsets[bag + 1] - offsets[bag])};
-  }
-  row_kernels().sum(rows, lookup.sample_weights ? lookup.sample_weights + begin : kOnes.data(),
-                    segments, task.end_bag - task.first_bag,
-                    {table.width, table.column_stride, lookup.table_dtype},
-                    destination_of(lookup, slice));
-  return true;
+// Narrow rows pass quickly, so more of them must be on their way.
+int32_t prefetch_distance(int64_t row_bytes) {
+  return static_cast<int32_t>(std::clamp<int64_t>((6 << 10) / row_bytes, 20, 64));
 }
 
-// Long bags, padding, other shards' ids and bad ids. It gives plain bags the same bits.
+// For long bags, other shards' ids and bad ids. It gives other bags the quick kernel's bits.
 Fault sum_any_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task) {
   const Slice slice = lookup.slices[task.slice];
   const Table table = lookup.tables[slice.table];
@@ -90,16 +53,33 @@ Fault sum_any_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& 
   return {};
 }
 
-Fault sum_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task) {
-  for (BagTask window = task; window.first_bag < task.end_bag; window.first_bag = window.end_bag) {
-    const int32_t* first = offsets + window.first_bag;
-    const int32_t* last = first + std::min(task.end_bag - window.first_bag, kWindow);
-    const int32_t* end = std::upper_bound(first + 2, last + 1, int64_t{*first} + kWindow) - 1;
-    window.end_bag = static_cast<int32_t>(end - offsets);
-    if (sum_plain_bags(lookup, offsets, window)) continue;
-    if (const Fault fault = sum_any_bags(lookup, offsets, window)) return fault;
+// Leaves to `sum_any_bags` each bag that the quick kernel stops at.
+Fault sum_unsharded_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task,
+                         int32_t distance) {
+  const Slice& slice = lookup.slices[task.slice];
+  const Table& table = lookup.tables[slice.table];
+  for (int32_t bag = task.first_bag; bag < task.end_bag; ++bag) {
+    bag += row_kernels().sum_bags(
+        {table.data, table.row_stride, table.rows, slice.padding, lookup.ids, lookup.sample_weights,
+         offsets + bag, task.end_bag - bag, distance, slice.pooled_row(bag), slice.pooled_stride,
+         destination_of(lookup, slice)},
+        {table.width, table.column_stride, lookup.table_dtype});
+    if (bag == task.end_bag) break;
+    if (const Fault fault = sum_any_bags(lookup, offsets, {task.slice, bag, bag + 1})) return fault;
   }
   return {};
+}
+
+Fault sum_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task) {
+  const Table& table = lookup.tables[lookup.slices[task.slice].table];
+  if (table.rows == 0 || table.rows != table.id_limit) return sum_any_bags(lookup, offsets, task);
+  const int32_t distance = prefetch_distance(int64_t{table.width} * size_of(lookup.table_dtype));
+  // The last bags of a call have too few ids after them to look that far ahead.
+  int32_t split = task.end_bag;
+  while (split > task.first_bag && offsets[split] > offsets[lookup.bags.count] - distance) --split;
+  const Fault fault =
+      sum_unsharded_bags(lookup, offsets, {task.slice, task.first_bag, split}, distance);
+  return fault ? fault : sum_unsharded_bags(lookup, offsets, {task.slice, split, task.end_bag}, 0);
 }
 
 Fault max_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task) {

@@ -1,32 +1,14 @@
 // Compiled once for each instruction set, into the namespace DE_INSTRUCTION_SET.
 #include "cpu/row_kernels.h"
 
-#include "cpu/vector.h"
+#include "cpu/sum_bags.h"
+#include "cpu/tiling.h"
 
 namespace dense_emb::cpu::DE_INSTRUCTION_SET {
 namespace {
 
-// Accumulators held in registers. Wider rows are cut into tiles of this many vectors. Single
-// columns serve only width 1 and tables whose columns lie apart.
-template <int N>
-constexpr int kTileVectors = N == 1 ? 1 : 8;
-
-constexpr int64_t kMaxHeadBytes = (16 << 10) / kPrefetchDistance;
-
-template <DType kDType>
-constexpr int64_t kSize = size_of(kDType);
-
-template <DType kDType>
-DE_INLINE bool has_adjacent_columns(const RowFormat& format) {
-  return format.column_stride == kSize<kDType>;
-}
-
-DE_INLINE void prefetch(const char* begin, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(begin + offset);
-}
-
 __attribute__((noinline)) void zero_bytes(char* begin, int64_t bytes, bool bypass_cache) {
-  const int64_t head = -reinterpret_cast<uintptr_t>(begin) % kCacheLine;
+  const int64_t head = -address(begin) % kCacheLine;
   if (!bypass_cache || bytes < head + kCacheLine) {
     __builtin_memset(begin, 0, bytes);
     return;
@@ -46,131 +28,40 @@ void zero(char* begin, int64_t bytes, bool bypass_cache) {
   if (bypass_cache) finish_streaming();
 }
 
-struct SumJob {
-  const char* const* rows;
-  const float* scales;
-  RowFormat format;
-  Destination destination;
-};
-
-// kVectors vectors of N columns each, from `column`. The last starts at `last_column`: at the end
-// of a row it steps back over its neighbour, so no width needs a scalar tail.
-template <int N, int kVectors>
-struct Tile {
-  int64_t column;
-  int64_t last_column;
-  Floats<N> totals[kVectors] = {};
-
-  DE_INLINE int64_t column_of(int v) const {
-    return v == kVectors - 1 ? last_column : column + v * N;
-  }
-
-  template <DType kDType>
-  DE_INLINE void add_rows(const SumJob& job, int begin, int end) {
-    const int64_t step = N == 1 ? job.format.column_stride : kSize<kDType>;
-    for (int i = begin; i < end; ++i) {
-      const char* ahead = job.rows[i + kPrefetchDistance];
-      prefetch(ahead + column * step, kVectors * N * kSize<kDType>);
-      __builtin_prefetch(ahead + (last_column + N - 1) * step);
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) {
-        totals[v] += job.scales[i] * load<kDType, N>(job.rows[i] + column_of(v) * step);
-      }
-    }
-  }
-
-  template <DType kDType>
-  DE_INLINE void store_as(char* row, const SumJob& job) const {
-    // Streaming pays only for whole cache lines.
-    const uintptr_t bounds = reinterpret_cast<uintptr_t>(row) | job.format.width * kSize<kDType>;
-    decltype(rounded<kDType, N>(totals[0])) values[kVectors];
-#pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) values[v] = rounded<kDType, N>(totals[v]);
-    if (N == kNativeLanes && job.destination.bypass_cache && bounds % kCacheLine == 0) {
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) stream(row + column_of(v) * kSize<kDType>, values[v]);
-    } else {
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) write(row + column_of(v) * kSize<kDType>, values[v]);
-    }
-  }
-
-  DE_INLINE void finish(const Segment& segment, const SumJob& job) {
-    if (job.destination.divide) {
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) totals[v] /= segment.divisor;
-    }
-    const DType dtype = job.destination.dtype;
-    if (dtype == DType::kFloat32) return store_as<DType::kFloat32>(segment.destination, job);
-    if (dtype == DType::kFloat16) return store_as<DType::kFloat16>(segment.destination, job);
-    store_as<DType::kBFloat16>(segment.destination, job);
-  }
-};
-
-// Not inlined: one copy serves every size of last tile.
-template <DType kDType, int N>
-__attribute__((noinline)) void sum_full_tiles(const SumJob& job, int begin, const Segment& segment,
-                                              int64_t columns) {
-  constexpr int64_t kTileWidth = kTileVectors<N> * N;
-  for (int64_t column = 0; column < columns; column += kTileWidth) {
-    Tile<N, kTileVectors<N>> tile{column, column + kTileWidth - N};
-    tile.template add_rows<kDType>(job, begin, segment.end);
-    tile.finish(segment, job);
-  }
-}
-
-// Sums rows that are cut into full tiles, if they are wide, and a last one of kVectors vectors.
-template <DType kDType, int N, int kVectors>
-__attribute__((noinline)) void sum_segments(const SumJob& given, const Segment* segments,
-                                            int count) {
-  const SumJob job = given;  // a copy that no store can change stays in registers
-  constexpr int64_t kTileWidth = kTileVectors<N> * N;
-  constexpr bool kMayBeWide = N == 1 || N == kNativeLanes;
-  const int64_t last_tile = kMayBeWide ? (job.format.width - 1) / kTileWidth * kTileWidth : 0;
+template <class Tiling>
+__attribute__((noinline)) void sum_segments(const Tiling tiling, const char* const* rows,
+                                            const float* scales, const Segment* segments, int count,
+                                            const Destination destination) {
   int begin = 0;
   for (const Segment* segment = segments; segment < segments + count; begin = segment++->end) {
-    // A feature's output rows lie far apart, where the processor does not foresee the stores.
-    if (!job.destination.bypass_cache && segments + count - segment > kPrefetchDistance) {
-      prefetch(segment[kPrefetchDistance].destination, kVectors * N * sizeof(float));
-    }
     if (segment->gap != 0) {
-      zero_bytes(segment->destination - segment->gap, segment->gap, job.destination.bypass_cache);
+      zero_bytes(segment->destination - segment->gap, segment->gap, destination.bypass_cache);
     }
-    if constexpr (kMayBeWide) {
-      if (last_tile != 0) sum_full_tiles<kDType, N>(given, begin, *segment, last_tile);
-    }
-    Tile<N, kVectors> tile{last_tile, job.format.width - N};
-    tile.template add_rows<kDType>(job, begin, segment->end);
-    tile.finish(*segment, job);
+    int64_t column = 0;
+    do {
+      auto tile = tiling.new_tile();
+      // Destinations lie far apart, where the processor does not foresee the stores.
+      if (!destination.bypass_cache && segments + count - segment > kPrefetchDistance) {
+        tiling.prefetch_output(segment[kPrefetchDistance].destination, column);
+      }
+      const int64_t skipped = tiling.bytes_before(column);
+      for (int i = begin; i < segment->end; ++i) {
+        tiling.prefetch_tile(address(rows[i + kPrefetchDistance]) + skipped);
+        tile.template add<Tiling::kDType>(rows[i] + skipped, scales[i]);
+      }
+      if (destination.divide) tile.divide(segment->divisor);
+      tiling.store(tile, segment->destination, column, destination);
+    } while (tiling.advance(column));
   }
-}
-
-// Picks the widest vector that the row fills, and then the size of the last tile.
-template <DType kDType, int N = kNativeLanes, int kVectors = kTileVectors<N>>
-void sum_with_best_tile(const SumJob& job, const Segment* segments, int count) {
-  if constexpr (N > 1) {
-    if (job.format.width < N || !has_adjacent_columns<kDType>(job.format)) {
-      return sum_with_best_tile<kDType, N / 2, N == 2 ? 1 : 2>(job, segments, count);
-    }
-  }
-  const int64_t vectors = (job.format.width + N - 1) / N;
-  if constexpr (kVectors > 1) {
-    if ((vectors - 1) % kTileVectors<N> + 1 < kVectors) {
-      return sum_with_best_tile<kDType, N, kVectors - 1>(job, segments, count);
-    }
-  }
-  sum_segments<kDType, N, kVectors>(job, segments, count);
 }
 
 void sum(const char* const* rows, const float* scales, const Segment* segments, int count,
          RowFormat format, Destination destination) {
-  // The loops prefetch only the later rows. Of these first ones, fetch what fits in the L1 cache.
-  const int64_t head = format.width * size_of(format.dtype);
   for (int i = 0; i < kPrefetchDistance && segments[count - 1].end > 0; ++i) {
-    prefetch(rows[i], head < kMaxHeadBytes ? head : kMaxHeadBytes);
+    prefetch_early_row(rows[i], format);
   }
-  with_dtype(format.dtype, [&](auto dtype) {
-    sum_with_best_tile<dtype>({rows, scales, format, destination}, segments, count);
+  with_tiling(format, [&](auto tiling) {
+    sum_segments(tiling, rows, scales, segments, count, destination);
   });
   if (destination.bypass_cache) finish_streaming();
 }
@@ -290,6 +181,7 @@ void store_row(const float* values, int64_t width, char* destination, DType dtyp
 
 }  // namespace
 
-extern const RowKernels kRowKernels = {sum, scatter, dot, keep_larger, add_won, store_row, zero};
+extern const RowKernels kRowKernels = {sum,         sum_bags, scatter,   dot,
+                                       keep_larger, add_won,  store_row, zero};
 
 }  // namespace dense_emb::cpu::DE_INSTRUCTION_SET

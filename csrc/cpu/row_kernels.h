@@ -1,4 +1,4 @@
-// The vectorised loops. They see lists of row addresses; ids and threads are their callers' job.
+// The vectorised loops. Tasks, threads and the reporting of faults are their callers' job.
 #pragma once
 
 #include <string>
@@ -12,6 +12,9 @@ constexpr int kCacheLine = 64;
 
 // How many rows ahead the kernels prefetch. A list of rows has this many more, spare entries.
 constexpr int kPrefetchDistance = 32;
+
+// A longer sum is made in pieces of this many rows, counted from its own start.
+constexpr int kPieceRows = 1024;
 
 // Results that come to more than this will have left the cache before anything reads them.
 constexpr int64_t kBypassCacheBytes = 16 << 20;
@@ -36,6 +39,22 @@ struct Destination {
   bool bypass_cache;
 };
 
+// Neighbouring bags of one slice, whose table is not sharded.
+struct BagRun {
+  const char* table;
+  int64_t row_stride;
+  uint64_t rows;
+  uint64_t padding;
+  IndexArray ids;
+  const float* sample_weights;  // or null
+  const int32_t* offsets;       // checked
+  int32_t bags;
+  int32_t prefetch_distance;  // at least this many ids follow the last bag
+  char* pooled;
+  int64_t pooled_stride;
+  Destination destination;
+};
+
 struct Term {
   float* total;
   const char* row;
@@ -46,6 +65,10 @@ struct RowKernels {
   // destination = sum(scale * row) / divisor, for each segment.
   void (*sum)(const char* const* rows, const float* scales, const Segment* segments, int count,
               RowFormat format, Destination destination);
+
+  // The same sums, straight from the ids. It stops at a bag with a bad id or with more than
+  // kPieceRows ids, and returns the number of bags before that one.
+  int32_t (*sum_bags)(const BagRun& run, RowFormat format);
 
   // total += scale * row, for each term in turn.
   void (*scatter)(const Term* terms, int count, RowFormat format);

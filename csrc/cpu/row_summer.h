@@ -11,9 +11,6 @@ namespace dense_emb::cpu {
 
 class RowSummer {
  public:
-  // A longer segment is summed in pieces of this many rows, counted from its own start.
-  static constexpr int kWindow = 1024;
-
   RowSummer(RowFormat format, Destination destination)
       : kernels_(row_kernels()), format_(format), destination_(destination) {}
 
@@ -34,6 +31,8 @@ class RowSummer {
   void flush();
 
  private:
+  static constexpr int kWindow = kPieceRows;
+
   void make_room();
   void carry();
   void finish_long_segment(char* destination, float divisor, int64_t gap);

@@ -11,6 +11,8 @@
 #endif
 
 #define DE_INLINE __attribute__((always_inline)) inline
+#define DE_LIKELY(condition) __builtin_expect(condition, true)
+#define DE_UNLIKELY(condition) __builtin_expect(condition, false)
 
 namespace dense_emb::cpu::DE_INSTRUCTION_SET {
 

@@ -1,0 +1,104 @@
+// The forward's usual loop, which reads and checks each id as it goes.
+#pragma once
+
+#include "cpu/tiling.h"
+
+namespace dense_emb::cpu::DE_INSTRUCTION_SET {
+
+// A prefetch that misses the TLB stalls, and short bags of wide rows leave so many instructions
+// between prefetches that the misses do not overlap. So their rows are touched first, in bursts.
+constexpr int64_t kMostIdsInShortBag = 4;
+constexpr int64_t kBurst = 16;
+
+constexpr int64_t kPrefetchedOutputRows = 8;
+constexpr int64_t kPrefetchedIdBytes = 768;
+
+// With kPlain, there are no sample weights and no padding, and the tiling is regular.
+template <bool kPlain, class Tiling, class Id>
+__attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* const ids,
+                                              const BagRun& given) {
+  constexpr DType kDType = Tiling::kDType;
+  const BagRun run = given;  // a copy that no store can change stays in registers
+  const Id* const later_ids = ids + run.prefetch_distance;
+  const auto later_row = [&](const char* table, int64_t position) {
+    return address(table) + static_cast<uint64_t>(later_ids[position]) * run.row_stride;
+  };
+  const int64_t first = run.offsets[0], last = run.offsets[run.bags];
+  int64_t next_burst = last - first <= kMostIdsInShortBag * run.bags ? first : INT64_MAX;
+  // The processor foresees the stores only if the output's rows lie close together.
+  const bool prefetch_output = run.pooled_stride > 2 * kCacheLine && !run.destination.bypass_cache;
+  const int64_t prefetching_bags = prefetch_output ? run.bags - kPrefetchedOutputRows : 0;
+
+  for (int64_t bag = 0; bag < run.bags; ++bag) {
+    char* const pooled = run.pooled + bag * run.pooled_stride;
+    const int64_t begin = run.offsets[bag], end = run.offsets[bag + 1];
+    if (DE_UNLIKELY(end - begin > kPieceRows)) return bag;
+    if (Tiling::kMayBeSeveral && DE_UNLIKELY(begin >= next_burst)) {
+      next_burst = begin + kBurst;
+      for (int64_t i = begin; i < next_burst && i < last; ++i) prefetch(later_row(run.table, i));
+    }
+    int64_t column = 0;
+    do {
+      auto tile = tiling.new_tile();
+      if (bag < prefetching_bags) {
+        tiling.prefetch_output(pooled + kPrefetchedOutputRows * run.pooled_stride, column);
+      }
+      const char* const columns = run.table + tiling.bytes_before(column);
+      int64_t count = end - begin;
+      for (int64_t i = begin; i < end; ++i) {
+        tiling.prefetch_tile(later_row(columns, i));
+        // A late id would hold up every prefetch after it. Narrow rows cannot spare the
+        // instruction.
+        if (Tiling::kMayBeSeveral) prefetch(address(ids + i) + kPrefetchedIdBytes);
+        const uint64_t id = ids[i];
+        if (DE_UNLIKELY(id >= run.rows)) return bag;
+        if (!kPlain && id == run.padding) {
+          --count;
+          continue;
+        }
+        const float scale = !kPlain && run.sample_weights ? run.sample_weights[i] : 1;
+        tile.template add<kDType>(columns + id * run.row_stride, scale);
+      }
+      if (run.destination.divide) tile.divide(count > 1 ? count : 1);
+      tiling.store(tile, pooled, column, run.destination);
+    } while (tiling.advance(column));
+  }
+  return run.bags;
+}
+
+// Plain float32 rows need no register but for their totals, so their tiles can be twice as wide.
+using DoubleTiling = Tiling<DType::kFloat32, kNativeLanes, 2 * kMaxTileVectors, true>;
+
+template <class Id>
+int32_t sum_bags_of(const Id* ids, const BagRun& run, const RowFormat& format) {
+  const int64_t first = run.offsets[0], last = run.offsets[run.bags];
+  for (int64_t i = first; i < first + kPrefetchDistance && i < last; ++i) {
+    const uint64_t id = ids[i];
+    if (id < run.rows) prefetch_early_row(run.table + id * run.row_stride, format);
+  }
+  const auto is_plain = [&](const auto& tiling) {
+    return !run.sample_weights && run.padding == kAbsent &&
+           tiling.is_regular(run.table, run.row_stride, run.destination.dtype);
+  };
+  if (format.dtype == DType::kFloat32 && has_adjacent_columns<DType::kFloat32>(format)) {
+    if (const DoubleTiling tiling(format); is_plain(tiling)) {
+      return sum_bags_as<true>(tiling, ids, run);
+    }
+  }
+  int32_t summed = 0;
+  with_tiling(format, [&](auto tiling) {
+    using Regular = typename decltype(tiling)::Regular;
+    summed = is_plain(tiling) ? sum_bags_as<true>(Regular(format), ids, run)
+                              : sum_bags_as<false>(tiling, ids, run);
+  });
+  return summed;
+}
+
+inline int32_t sum_bags(const BagRun& run, RowFormat format) {
+  const int32_t summed =
+      with_elements(run.ids, [&](auto* ids) { return sum_bags_of(ids, run, format); });
+  if (run.destination.bypass_cache) finish_streaming();
+  return summed;
+}
+
+}  // namespace dense_emb::cpu::DE_INSTRUCTION_SET

@@ -1,0 +1,181 @@
+// Cuts rows into tiles: runs of columns whose totals stay in registers while rows are added.
+//
+// Instructions count even in loops that wait for memory: the fewer there are for each row, the more
+// rows the processor has in flight.
+#pragma once
+
+#include "cpu/row_kernels.h"
+#include "cpu/vector.h"
+
+namespace dense_emb::cpu::DE_INSTRUCTION_SET {
+
+constexpr int kMaxTileVectors = 8;
+
+template <DType kDType>
+constexpr int64_t kSize = size_of(kDType);
+
+template <DType kDType>
+DE_INLINE bool has_adjacent_columns(const RowFormat& format) {
+  return format.column_stride == kSize<kDType>;
+}
+
+DE_INLINE uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+// Takes a number, since nothing need be there: ids are prefetched before they are checked.
+DE_INLINE void prefetch(uintptr_t line) { __builtin_prefetch(reinterpret_cast<const char*>(line)); }
+
+DE_INLINE void prefetch(const char* begin, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(begin + offset);
+}
+
+// The loops prefetch only the later rows. Of the first ones, this fetches what the L1 cache holds.
+DE_INLINE void prefetch_early_row(const char* row, const RowFormat& format) {
+  constexpr int64_t kMostBytes = (16 << 10) / kPrefetchDistance;
+  const int64_t bytes = format.width * size_of(format.dtype);
+  prefetch(row, bytes < kMostBytes ? bytes : kMostBytes);
+}
+
+// kVectors vectors of N columns each. The last starts at `last_column`: in a row narrower than the
+// tile it steps back over its neighbour, so no width needs a scalar tail.
+template <int N, int kVectors>
+struct Tile {
+  int64_t last_column;
+  Floats<N> totals[kVectors] = {};
+
+  DE_INLINE int64_t column_of(int v) const {
+    return v > 0 && v == kVectors - 1 ? last_column : v * N;
+  }
+
+  template <DType kDType>
+  DE_INLINE void add(const char* columns, float scale) {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      totals[v] += scale * load<kDType, N>(columns + column_of(v) * kSize<kDType>);
+    }
+  }
+
+  DE_INLINE void divide(float divisor) {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) totals[v] /= divisor;
+  }
+
+  template <DType kDType>
+  DE_INLINE void store_as(char* row, int64_t column, int64_t width, bool bypass_cache) const {
+    char* const columns = row + column * kSize<kDType>;
+    decltype(rounded<kDType, N>(totals[0])) values[kVectors];
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) values[v] = rounded<kDType, N>(totals[v]);
+    // Streaming pays only for whole cache lines.
+    const uintptr_t bounds = address(row) | width * kSize<kDType>;
+    if (N == kNativeLanes && bypass_cache && bounds % kCacheLine == 0) {
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) stream(columns + column_of(v) * kSize<kDType>, values[v]);
+    } else {
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) write(columns + column_of(v) * kSize<kDType>, values[v]);
+    }
+  }
+
+  __attribute__((noinline)) void store(DType dtype, char* row, int64_t column, int64_t width,
+                                       bool bypass_cache) const {
+    with_dtype(dtype, [&](auto stored) { store_as<stored>(row, column, width, bypass_cache); });
+  }
+};
+
+// Equal tiles over rows of kRowDType. The last steps back over its neighbour, if the width needs
+// it. kRegular drops the work that `is_regular` shows to be needless.
+template <DType kRowDType, int N, int kVectors, bool kRegular = false>
+class Tiling {
+ public:
+  using Regular = Tiling<kRowDType, N, kVectors, true>;
+  static constexpr DType kDType = kRowDType;
+  static constexpr bool kMayBeSeveral = N == 1 || kVectors > kMaxTileVectors / 2;
+
+  DE_INLINE explicit Tiling(const RowFormat& format)
+      : width_(format.width),
+        column_stride_(format.column_stride),
+        last_vector_((width_ < kWidth ? width_ : kWidth) - N) {}
+
+  // Whether tiles fit the rows exactly, touch no more cache lines than they must, and are stored in
+  // their own dtype.
+  DE_INLINE bool is_regular(const char* first_row, int64_t row_stride, DType stored) const {
+    constexpr int64_t kAlignment = kBytes < kCacheLine ? kBytes : kCacheLine;
+    if (kBytes % kAlignment != 0 || kCacheLine % kAlignment != 0) return false;
+    const bool aligned = (address(first_row) | row_stride) % kAlignment == 0;
+    return aligned && width_ % kWidth == 0 && stored == kDType;
+  }
+
+  DE_INLINE Tile<N, kVectors> new_tile() const { return {kRegular ? kWidth - N : last_vector_}; }
+
+  DE_INLINE int64_t bytes_before(int64_t column) const {
+    return column * (N == 1 ? column_stride_ : kSize<kDType>);
+  }
+
+  // Moves `column` to the next tile, if there is one.
+  DE_INLINE bool advance(int64_t& column) const {
+    if (!kMayBeSeveral) return false;
+    if (kRegular) return (column += kWidth) < width_;
+    const int64_t last = width_ - kWidth;
+    if (column >= last) return false;
+    column = column + kWidth < last ? column + kWidth : last;
+    return true;
+  }
+
+  DE_INLINE void prefetch_tile(uintptr_t columns) const {
+#pragma GCC unroll 16
+    for (int offset = 0; offset < kBytes; offset += kCacheLine) {
+      prefetch(columns + offset);
+    }
+    if (N > 1 && !kRegular) prefetch(columns + (last_vector_ + N - 1) * kSize<kDType>);
+  }
+
+  // Takes the output to have the rows' dtype, as it usually has.
+  DE_INLINE void prefetch_output(const char* row, int64_t column) const {
+    prefetch_tile(address(row) + column * kSize<kDType>);
+  }
+
+  // Only the store of the rows' own dtype is in line, which keeps the many loops small.
+  DE_INLINE void store(const Tile<N, kVectors>& tile, char* row, int64_t column,
+                       const Destination& destination) const {
+    if (kRegular || DE_LIKELY(destination.dtype == kDType)) {
+      return tile.template store_as<kDType>(row, column, width_, destination.bypass_cache);
+    }
+    auto copy = new_tile();  // or the totals would have an address, and so lie in memory
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) copy.totals[v] = tile.totals[v];
+    copy.store(destination.dtype, row, column, width_, destination.bypass_cache);
+  }
+
+ private:
+  static constexpr int64_t kWidth = kVectors * N;
+  static constexpr int64_t kBytes = kWidth * kSize<kDType>;
+
+  int64_t width_;
+  int64_t column_stride_;
+  int64_t last_vector_;
+};
+
+// Calls `body` with a tiling: the widest vector that the row fills, and the fewest tiles. Single
+// columns serve only width 1 and tables whose columns lie apart.
+template <DType kDType, int N = kNativeLanes, int kVectors = kMaxTileVectors, class Body>
+DE_INLINE void with_tiling_of(const RowFormat& format, const Body& body) {
+  if constexpr (N > 1) {
+    if (format.width < N || !has_adjacent_columns<kDType>(format)) {
+      return with_tiling_of<kDType, N / 2, N == 2 ? 1 : 2>(format, body);
+    }
+  }
+  if constexpr (kVectors > 1) {
+    const int64_t vectors = (format.width + N - 1) / N;
+    const int64_t tiles = (vectors + kMaxTileVectors - 1) / kMaxTileVectors;
+    if (tiles * (kVectors - 1) >= vectors)
+      return with_tiling_of<kDType, N, kVectors - 1>(format, body);
+  }
+  body(Tiling<kDType, N, kVectors>(format));
+}
+
+template <class Body>
+DE_INLINE void with_tiling(const RowFormat& format, const Body& body) {
+  with_dtype(format.dtype, [&](auto dtype) { with_tiling_of<dtype>(format, body); });
+}
+
+}  // namespace dense_emb::cpu::DE_INSTRUCTION_SET
