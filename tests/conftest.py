@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import dense_emb
-from dense_emb import _C, _backends, _operators
+from dense_emb import _C, _backends, _direct, _operators
 
 pytest.register_assert_rewrite("lookups", "processes")
 
@@ -124,6 +124,7 @@ def backend(request, monkeypatch):
         _C.use_cpu_instruction_set(chosen.name.removeprefix("cpu-"))
     elif chosen.name == "portable":
         monkeypatch.setattr(_operators, "KERNELS", _operators.PORTABLE)
+        monkeypatch.setattr(_direct, "takes", lambda *_: False)
     yield chosen
     try:
         # A fault that the test did not expect fails that test, not the next one.

@@ -91,6 +91,11 @@ def test_a_step_leaks_nothing(backend, either_operator, options, layout):
     assert not leaks(lambda: torch.autograd.grad(lookup().sum(), lookup.floats))
 
 
+def test_a_step_of_the_drop_in_leaks_nothing(backend):
+    bag, ids = dense_emb.EmbeddingBag(3, 2, device=backend.device), backend.tensor([[0, 2]])
+    assert not leaks(lambda: torch.autograd.grad(bag(ids).sum(), bag.weight))
+
+
 @pytest.mark.backends("cpu")
 def test_a_result_from_the_block_cache_leaks_nothing(backend, either_operator):
     lookup = a_lookup(width=2**13).on(backend.device)

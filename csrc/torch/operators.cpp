@@ -89,7 +89,8 @@ bool sync_errors_requested() {
   return value && *value && std::strcmp(value, "0") != 0;
 }
 
-void pool(Stack stack) {
+// Also gives MAX's winners, if a feature has that mode.
+std::pair<Tensor, std::optional<Tensor>> pool_rows(Stack& stack) {
   CommonArguments common = stack.take_common();
   const auto weights = stack.take<Tensors>();
   const auto sample_weights = stack.take<std::optional<Tensor>>();
@@ -107,22 +108,31 @@ void pool(Stack stack) {
   Lookup& lookup = place_inputs(request, sample_weights, call);
   place_tables(lookup, weights, request.arguments().flat, call);
   const Tensor output = call.new_tensor(Purpose::kOutput, request.output_shape(), output_dtype);
-  const Tensor winners = call.new_tensor(
-      Purpose::kOutput, request.uses_max() ? request.output_shape() : Sizes{0}, ScalarType::Int);
   place_output(lookup, output);
-  lookup.winners = reinterpret_cast<int32_t*>(address_of(winners));
-  const auto lacks_winners = [](const Slice& slice) { return slice.mode != Mode::kMax; };
-  if (request.uses_max() &&
-      std::any_of(lookup.slices.begin(), lookup.slices.end(), lacks_winners)) {
-    torch::stable::fill_(winners, kNoWinner);
+  std::optional<Tensor> winners;
+  if (request.uses_max()) {
+    winners = call.new_tensor(Purpose::kOutput, request.output_shape(), ScalarType::Int);
+    lookup.winners = reinterpret_cast<int32_t*>(address_of(*winners));
+    const auto lacks_winners = [](const Slice& slice) { return slice.mode != Mode::kMax; };
+    if (std::any_of(lookup.slices.begin(), lookup.slices.end(), lacks_winners)) {
+      torch::stable::fill_(*winners, kNoWinner);
+    }
   }
 
   raise_any(backend.pool(lookup, report_faults, call), feature_names);
   if (report_faults && !backend.devices_that_keep_faults().empty() && sync_errors_requested()) {
     raise_any(backend.take_fault(true, call), feature_names);
   }
-  stack.give(output, winners);
+  return {output, winners};
 }
+
+void pool(Stack stack) {
+  auto [output, winners] = pool_rows(stack);
+  if (!winners) winners = allocate(Purpose::kOutput, {0}, ScalarType::Int, device_of(output));
+  stack.give(output, *winners);
+}
+
+void pool_without_winners(Stack stack) { stack.give(pool_rows(stack).first); }
 
 // What the dense and the sparse table gradient share.
 class TableGradient {
@@ -297,6 +307,7 @@ STABLE_TORCH_LIBRARY(dense_emb, library) {
 
   // Private to eager calls: see packed_arguments.h.
   library.def("pool.packed(Tensor[] tensors, str text) -> (Tensor, Tensor)");
+  library.def("pool.packed_without_winners(Tensor[] tensors, str text) -> Tensor");
   library.def("table_gradient.packed(Tensor[] tensors, str text) -> Tensor[]");
   library.def("sparse_table_gradient.packed(Tensor[] tensors, str text) -> (Tensor[], Tensor[])");
   library.def("sample_weight_gradient.packed(Tensor[] tensors, str text) -> Tensor");
@@ -306,6 +317,7 @@ STABLE_TORCH_LIBRARY_IMPL(dense_emb, CPU, library) { register_kernels<false>(lib
 
 STABLE_TORCH_LIBRARY_IMPL(dense_emb, CompositeExplicitAutograd, library) {
   library.impl("check_arguments", boxed<check_arguments>);
+  library.impl("pool.packed_without_winners", boxed<pool_without_winners, true>);
   register_kernels<true>(library);
 }
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dense_emb._layout import Layout
+
 BatchSizes = Sequence[int] | Sequence[Sequence[int]]
 
 
@@ -78,7 +80,7 @@ def as_flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
-# TorchScript compiles the next two functions, and cannot read this file's constants.
+# TorchScript compiles the next three functions, and cannot read this file's constants.
 
 
 def mode_number(mode: str) -> int:
@@ -96,6 +98,14 @@ def padding_row(padding_idx: int | None, rows: int) -> int:
     if padding_idx < -rows or padding_idx >= rows:
         raise ValueError(f"padding_idx is {padding_idx}, but the table has {rows} rows")
     return padding_idx + rows if padding_idx < 0 else padding_idx
+
+
+def one_table_layout(shape: list[int], mode: str, padding_idx: int | None) -> Layout:
+    if len(shape) != 2:
+        raise ValueError(f"weight has shape {list(shape)}, but must be 2-D: [rows, width]")
+    modes, padding = [mode_number(mode)], [padding_row(padding_idx, shape[0])]
+    none: list[int] = []
+    return Layout(list(shape), [0], modes, padding, none, none, False, False)
 
 
 def flatten_batch_sizes(batch_sizes: Any, features: int) -> list[int]:

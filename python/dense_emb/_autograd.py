@@ -113,14 +113,15 @@ class _Pool(_Function):
         ctx.set_materialize_grads(False)
         # Only the sample weights' gradient reads the tables. Otherwise they may change meanwhile.
         read_again = weights if sample_weights is not None and sample_weights.requires_grad else []
-        ctx.save_for_backward(indices, offsets, sample_weights, output[1], *read_again)
+        winners = output[1] if MAX in ctx.call.layout.feature_modes else None
+        ctx.save_for_backward(indices, offsets, sample_weights, winners, *read_again)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> MaybeTensors:
         needs_sample_weights, *needs_weights = ctx.needs_input_grad[3:]
         if gradients[0] is None:
             return (None,) * len(ctx.needs_input_grad)
-        gradient = gradients[0].to_dense() if gradients[0].is_sparse else gradients[0]
+        gradient = densified(gradients[0]) if gradients[0].is_sparse else gradients[0]
         indices, offsets, sample_weights, winners, *weights = ctx.saved_tensors
         common = indices, offsets, ctx.call.layout
         of_sample_weights = None
@@ -131,7 +132,7 @@ class _Pool(_Function):
                 *common, gradient, weights, sample_weights.dtype
             )
         _, sparse, *_ = ctx.call.options
-        of_weights = _wanted_gradients(
+        of_weights = wanted_gradients(
             common, gradient, sample_weights, winners, needs_weights, ctx.table_dtype, sparse
         )
         return None, None, None, of_sample_weights, *of_weights
@@ -202,9 +203,8 @@ class _SampleWeightGradient(_Function):
         of_gradient = None
         if needs_gradient:
             of_gradient = _pool_quietly(common, weights, given[0], gradient.dtype)
-        no_winners = indices.new_empty([0], dtype=torch.int32)
-        of_weights = _wanted_gradients(
-            common, gradient, given[0], no_winners, needs_weights, weights[0].dtype, sparse=False
+        of_weights = wanted_gradients(
+            common, gradient, given[0], None, needs_weights, weights[0].dtype, sparse=False
         )
         return None, None, None, of_gradient, *of_weights
 
@@ -237,6 +237,16 @@ _operators.register("sparse_table_gradient", _sparse_table_gradient, "Autograd")
 _operators.register("sample_weight_gradient", _sample_weight_gradient, "Autograd")
 
 
+def densified(gradient: Tensor) -> Tensor:
+    """`to_dense` alone loses a lone value whose strides are 0, as after `sum` (seen in 2.13)."""
+    gradient = gradient.coalesce()
+    values = gradient.values().clone(memory_format=torch.contiguous_format)
+    packed = torch.sparse_coo_tensor(
+        gradient.indices(), values, gradient.shape, check_invariants=False
+    )
+    return packed.to_dense()
+
+
 def _pool_quietly(
     common: tuple[Tensor, Tensor, Layout],
     weights: list[Tensor],
@@ -247,17 +257,19 @@ def _pool_quietly(
     return _pool(*common, weights, sample_weights, dtype, False, False, "")[0]
 
 
-def _wanted_gradients(
+def wanted_gradients(
     common: tuple[Tensor, Tensor, Layout],
     gradient: Tensor,
     sample_weights: Tensor | None,
-    winners: Tensor,
+    winners: Tensor | None,
     needs: Sequence[bool],
     dtype: torch.dtype,
     sparse: bool,
 ) -> list[Tensor | None]:
     """For each weight tensor, its gradient if it is needed."""
     wanted = [weight for weight, needed in enumerate(needs) if needed]
+    if winners is None:
+        winners = common[0]  # only MAX reads them, and any tensor is quicker than an empty one
     arguments = *common, gradient, sample_weights, winners, wanted, dtype
     found: list[Tensor] = []
     if wanted and sparse:

@@ -7,9 +7,9 @@ import torch
 import torch.fx
 from torch import Tensor, nn
 
-from dense_emb._arguments import mode_number, padding_row, require_tensor
+from dense_emb import _direct
+from dense_emb._arguments import one_table_layout, require_tensor
 from dense_emb._functional import lookup
-from dense_emb._layout import Layout
 from dense_emb._scripted import scripted_lookup
 
 # torch.fx takes torch's module whole. It cannot trace branches on shapes, so it takes ours whole.
@@ -75,6 +75,11 @@ def embedding_bag(
     Returns:
         `[bags, width]`. An empty bag gives zeros.
     """
+    if not torch.jit.is_scripting():
+        usual = max_norm is None and sparse is False and not scale_grad_by_freq
+        if usual and _direct.takes(input, weight, offsets, per_sample_weights, mode, padding_idx):
+            flat = _flatten(input, offsets, per_sample_weights, include_last_offset)
+            return _direct.pool(*flat, weight, mode, padding_idx)
     options = (
         max_norm,
         norm_type,
@@ -96,15 +101,10 @@ def embedding_bag(
             require_tensor(offsets, "offsets")
         if per_sample_weights is not None:
             require_tensor(per_sample_weights, "per_sample_weights")
-    if weight.dim() != 2:
-        raise ValueError(f"weight has shape {list(weight.shape)}, but must be 2-D: [rows, width]")
     ids, offsets, sample_weights = _flatten(input, offsets, per_sample_weights, include_last_offset)
-    shape = list(weight.shape)
-    modes, padding = [mode_number(mode)], [padding_row(padding_idx, shape[0])]
+    layout = one_table_layout(list(weight.shape), mode, padding_idx)
     if max_norm is not None:
         _shrink_rows(weight.detach(), ids, max_norm, norm_type)
-    none: list[int] = []
-    layout = Layout(shape, [0], modes, padding, none, none, False, False)
     if torch.jit.is_scripting():
         return scripted_lookup(ids, offsets, layout, [weight], sample_weights, weight.dtype, sparse)
     else:
@@ -155,6 +155,8 @@ def _flatten_nested(
 
 def _widen(integers: Tensor) -> Tensor:
     """torch takes 8 and 16 bits too, though it does not say so."""
+    if integers.element_size() >= 4:
+        return integers
     narrow = integers.dtype in (torch.uint8, torch.int8, torch.int16)
     return integers.long() if narrow else integers
 

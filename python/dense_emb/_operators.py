@@ -34,10 +34,15 @@ PORTABLE = _find("portable_")
 
 _library = torch.library.Library("dense_emb", "IMPL")
 
-# The kernels again, for arguments that `_C.pack_arguments` has made quick for torch to convert.
-_PACKED = {name: getattr(torch.ops.dense_emb, name).packed._op for name in Operators._fields}
-for _name in _PACKED:
-    _library.impl(f"{_name}.packed", torch.library.fallthrough_kernel, "Autograd")
+
+def _find_packed(name: str, overload: str = "packed") -> Any:
+    """A kernel again, for arguments that `_C.pack_arguments` has made quick to convert."""
+    _library.impl(f"{name}.{overload}", torch.library.fallthrough_kernel, "Autograd")
+    return getattr(getattr(torch.ops.dense_emb, name), overload)._op
+
+
+PACKED = {name: _find_packed(name) for name in Operators._fields}
+pool_without_winners = _find_packed("pool", "packed_without_winners")
 
 
 def for_tables_of(dtype: torch.dtype) -> Operators:
@@ -53,7 +58,7 @@ def call_below_autograd(name: str, table_dtype: torch.dtype, *arguments: Any) ->
     if operators is not PORTABLE and not watched and (packed := _C.pack_arguments(*arguments)):
         indices = arguments[0]
         if indices.is_cpu or (indices.is_cuda and _backends.gpu_in_use):
-            return _PACKED[name](*packed)
+            return PACKED[name](*packed)
     with _AutoDispatchBelowAutograd():
         return getattr(operators, name)._op(*arguments)
 
