@@ -1,6 +1,7 @@
 """Checks and times one workload."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -37,7 +38,8 @@ class Measurement:
 
     workload: str
     phase: str
-    seconds: dict[str, float]
+    seconds: dict[str, float]  # a peer's is from the first contest that it is in
+    contests: dict[str, dict[str, float]]  # each of ours and its rivals, timed side by side
     speedup: dict[str, float]  # of each of ours, over its faster rival
     graph_seconds: dict[str, float]
     peak_bytes: dict[str, int | None]
@@ -71,21 +73,30 @@ class Bench:
             steps = {c.name: make_step(c, calls, phase) for c, calls in entrants.items()}
             graph_seconds = {}
             with torch.set_grad_enabled(phase != "forward"):
-                seconds = self.stopwatch.medians(steps)
+                # Apart, or each of ours would empty the others' cache of freed memory.
+                contests = {
+                    c.name: self.stopwatch.medians(
+                        {name: steps[name] for name in (c.name, *c.rivals) if name in steps}
+                    )
+                    for c in ours
+                }
                 peaks = {name: peak_bytes(step, device) for name, step in steps.items()}
                 if self.graphs and not workload.sparse:  # a sparse gradient waits for the device
                     for c in ours:
                         replay = self.stopwatch.graph_replay(steps[c.name], len(batches))
                         graph_seconds[c.name] = replay
             dense_emb.check_errors()
+            seconds = dict(ChainMap(*contests.values()))
             speedup = {
-                c.name: min(rivals) / seconds[c.name]
-                for c in ours
-                if (rivals := [seconds[name] for name in c.rivals if name in seconds])
+                name: min(time for rival, time in times.items() if rival != name) / times[name]
+                for name, times in contests.items()
+                if len(times) > 1
             }
             floor = traffic[phase].total, self.bandwidth.seconds(traffic[phase])
             measurements.append(
-                Measurement(workload.name, phase, seconds, speedup, graph_seconds, peaks, *floor)
+                Measurement(
+                    workload.name, phase, seconds, contests, speedup, graph_seconds, peaks, *floor
+                )
             )
         return measurements, notes
 

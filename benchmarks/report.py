@@ -75,7 +75,7 @@ def speed_tables(measurements: list[Measurement], rivals: dict[str, tuple[str, .
 def _speed_row(m: Measurement, name: str, peers: tuple[str, ...]) -> dict[str, str]:
     names = [name, *peers]
     row = {"workload": m.workload}
-    row |= {f"{n} ms": _number(m.seconds.get(n), "{:.3f}", 1e3) for n in names}
+    row |= {f"{n} ms": _number(m.contests[name].get(n), "{:.3f}", 1e3) for n in names}
     row["speed-up"] = _number(m.speedup.get(name), "{:.2f}x")
     row["graph ms"] = _number(m.graph_seconds.get(name), "{:.3f}", 1e3)
     row["floor ms"] = f"{m.floor_seconds * 1e3:.3f}"

@@ -82,7 +82,9 @@ def test_drop_ins_are_timed_beside_what_they_replace(command, tmp_path):
     small, variable = (row for row in rows if row["phase"] == "step")
     pairs = {"EmbeddingBag": "torch", "compat": "fbgemm", "EmbeddingBagCollection": "torchrec"}
     for ours, peer in pairs.items():
-        assert small["speedup"][ours] == small["seconds"][peer] / small["seconds"][ours]
+        seconds = small["contests"][ours]
+        assert seconds.keys() == {ours, peer}
+        assert small["speedup"][ours] == seconds[peer] / seconds[ours]
     assert variable["seconds"].keys() == {"dense_emb", "torch", "EmbeddingBag", "compat"}
 
 
