@@ -68,7 +68,8 @@ def test_what_needs_the_general_road_only_for_its_gradient(ids, table, short_cut
         with torch.set_grad_enabled(needs_gradient):
             assert_equal(dense_emb.embedding_bag(ids, table, mode="max"), [[10], [10]])
             assert_equal(summed(ids, table, per_sample_weights=weights), [[22], [40]])
-        assert len(short_cuts) == (0 if needs_gradient else 2)
+            assert_equal(summed(ids, table, sparse=True), [[11], [20]])
+        assert len(short_cuts) == (0 if needs_gradient else 3)
 
 
 def test_false_is_not_taken_for_a_remembered_row_0(ids, table):

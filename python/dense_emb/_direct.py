@@ -33,7 +33,13 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 def takes(
-    input: Any, weight: Any, offsets: Any, sample_weights: Any, mode: Any, padding_idx: Any
+    input: Any,
+    weight: Any,
+    offsets: Any,
+    mode: Any,
+    sparse: Any,
+    sample_weights: Any,
+    padding_idx: Any,
 ) -> bool:
     """Whether `pool` serves these arguments of `embedding_bag`."""
     return (
@@ -43,7 +49,8 @@ def takes(
         and (offsets is None or type(offsets) is Tensor)
         and (sample_weights is None or _are_constant(sample_weights))
         and type(mode) is str
-        and (mode != "max" or not is_grad_enabled())
+        and type(sparse) is bool
+        and not ((sparse or mode == "max") and is_grad_enabled())
         and (padding_idx is None or type(padding_idx) is int)
         and weight.dtype in KERNEL_DTYPES
         and (input.is_cpu or (input.is_cuda and _backends.gpu_in_use is not None))

@@ -76,8 +76,10 @@ def embedding_bag(
         `[bags, width]`. An empty bag gives zeros.
     """
     if not torch.jit.is_scripting():
-        usual = max_norm is None and sparse is False and not scale_grad_by_freq
-        if usual and _direct.takes(input, weight, offsets, per_sample_weights, mode, padding_idx):
+        usual = max_norm is None and not scale_grad_by_freq
+        if usual and _direct.takes(
+            input, weight, offsets, mode, sparse, per_sample_weights, padding_idx
+        ):
             flat = _flatten(input, offsets, per_sample_weights, include_last_offset)
             return _direct.pool(*flat, weight, mode, padding_idx)
     options = (
