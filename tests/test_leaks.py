@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import gc
+import os
+import re
 import sys
 
 import layouts
@@ -33,8 +35,8 @@ class MallocInfo(ctypes.Structure):
 def blocks_in_use():
     """Python's blocks, and the most that malloc's bytes in use could be."""
     mallinfo = getattr(LIBC, "mallinfo2", None)
-    if mallinfo is None:
-        pytest.skip("needs mallinfo2, of glibc 2.33 or later")
+    if mallinfo is None or re.search("malloc|asan", os.environ.get("LD_PRELOAD", "")):
+        pytest.skip("needs the malloc of glibc 2.33 or later")
     mallinfo.restype = MallocInfo
     gc.collect()  # also empties Python's free lists
     (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()

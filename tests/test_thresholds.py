@@ -14,11 +14,13 @@ from lookups import (
     Lookup,
     assert_equal,
     check,
+    offsets_of,
     random_lengths,
     random_lookup,
     run,
     same_bits,
 )
+from torch.nn.functional import pad
 
 EACH_MODE = pytest.mark.parametrize("mode", MODES)
 CPU = pytest.mark.backends("cpu")
@@ -89,17 +91,20 @@ def test_widths_without_sample_weights(backend, mode, dtype, index_dtype):
 @CPU
 @pytest.mark.parametrize("mode", ["sum", "mean"])
 @pytest.mark.parametrize("width", [1, 16, 64, 256])
-def test_every_cpu_loop_gives_the_same_bits(backend, mode, width):
-    lengths = [3, 0, *around(1024), 5, 2100, 40, 1]
-    plain = random_lookup([(50, width)], [lengths], mode=mode)
-    plain.indices.clamp_(min=1)
-    expected = check(backend, plain).output
-    for other in (
-        plain.but(per_sample_weights=torch.ones(sum(lengths))),
-        plain.but(padding_idx=0),
-        *(plain.on("cpu", layout) for layout in layouts.ALL),
-    ):
-        assert same_bits(other(), expected)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_every_cpu_loop_gives_the_same_bits(backend, mode, width, weighted):
+    lookup = random_lookup([(50, width)], [[3, 0, 1, 40]], mode=mode, weighted=weighted)
+    lookup.indices.clamp_(min=1)
+    expected = check(backend, lookup).output
+    for layout in layouts.ALL:
+        assert same_bits(lookup.on("cpu", layout)(), expected)
+    # Padding takes the last bag to either side of the length from which its rows are listed first.
+    for padding in (0, 1024 - 40, 1025 - 40):
+        ids = pad(lookup.indices, (0, padding))
+        weights = pad(lookup.per_sample_weights, (0, padding)) if weighted else None
+        offsets = offsets_of([3, 0, 1, 40 + padding])
+        padded = lookup.but(indices=ids, offsets=offsets, per_sample_weights=weights, padding_idx=0)
+        assert same_bits(padded(), expected)
 
 
 @CPU

@@ -83,7 +83,7 @@ template <DType kDType>
 void scatter_rows(const Term* terms, int count, RowFormat format) {
   for (int i = 0; i < count; ++i) {
     if (i + kPrefetchDistance < count) {
-      prefetch(terms[i + kPrefetchDistance].row, format.width * kSize<kDType>);
+      prefetch_bytes(terms[i + kPrefetchDistance].row, format.width * kSize<kDType>);
     }
     const Term term = terms[i];
     for_columns<kDType>(format, [&](auto lanes, int64_t column) {
@@ -102,7 +102,7 @@ template <DType kRow, DType kGradient>
 void dot_rows(const char* const* rows, const char* const* gradients, int count, RowFormat format,
               float* results) {
   for (int i = 0; i < count; ++i) {
-    prefetch(rows[i + kPrefetchDistance], format.width * kSize<kRow>);
+    prefetch_bytes(rows[i + kPrefetchDistance], format.width * kSize<kRow>);
     Floats<kNativeLanes> body = {};
     float tail = 0;
     for_columns<kRow>(format, [&](auto lanes, int64_t column) {

@@ -10,7 +10,7 @@ namespace dense_emb::cpu {
 
 constexpr int kCacheLine = 64;
 
-// How many rows ahead the kernels prefetch. A list of rows has this many more, spare entries.
+// How far ahead in a list of rows the kernels prefetch. A list has this many more, spare entries.
 constexpr int kPrefetchDistance = 32;
 
 // A longer sum is made in pieces of this many rows, counted from its own start.

@@ -33,7 +33,7 @@ __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* con
     char* const pooled = run.pooled + bag * run.pooled_stride;
     const int64_t begin = run.offsets[bag], end = run.offsets[bag + 1];
     if (DE_UNLIKELY(end - begin > kPieceRows)) return bag;
-    if (Tiling::kMayBeSeveral && DE_UNLIKELY(begin >= next_burst)) {
+    if (Tiling::kIsWide && DE_UNLIKELY(begin >= next_burst)) {
       next_burst = begin + kBurst;
       for (int64_t i = begin; i < next_burst && i < last; ++i) prefetch(later_row(run.table, i));
     }
@@ -49,7 +49,7 @@ __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* con
         tiling.prefetch_tile(later_row(columns, i));
         // A late id would hold up every prefetch after it. Narrow rows cannot spare the
         // instruction.
-        if (Tiling::kMayBeSeveral) prefetch(address(ids + i) + kPrefetchedIdBytes);
+        if (Tiling::kIsWide) prefetch(address(ids + i) + kPrefetchedIdBytes);
         const uint64_t id = ids[i];
         if (DE_UNLIKELY(id >= run.rows)) return bag;
         if (!kPlain && id == run.padding) {
@@ -67,12 +67,13 @@ __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* con
 }
 
 // Plain float32 rows need no register but for their totals, so their tiles can be twice as wide.
-using DoubleTiling = Tiling<DType::kFloat32, kNativeLanes, 2 * kMaxTileVectors, true>;
+using WidestTiling = Tiling<DType::kFloat32, kNativeLanes, 2 * kMaxTileVectors, true>;
 
 template <class Id>
 int32_t sum_bags_of(const Id* ids, const BagRun& run, const RowFormat& format) {
   const int64_t first = run.offsets[0], last = run.offsets[run.bags];
-  for (int64_t i = first; i < first + kPrefetchDistance && i < last; ++i) {
+  const int early = run.prefetch_distance > 0 ? run.prefetch_distance : kPrefetchDistance;
+  for (int64_t i = first; i < first + early && i < last; ++i) {
     const uint64_t id = ids[i];
     if (id < run.rows) prefetch_early_row(run.table + id * run.row_stride, format);
   }
@@ -81,7 +82,7 @@ int32_t sum_bags_of(const Id* ids, const BagRun& run, const RowFormat& format) {
            tiling.is_regular(run.table, run.row_stride, run.destination.dtype);
   };
   if (format.dtype == DType::kFloat32 && has_adjacent_columns<DType::kFloat32>(format)) {
-    if (const DoubleTiling tiling(format); is_plain(tiling)) {
+    if (const WidestTiling tiling(format); is_plain(tiling)) {
       return sum_bags_as<true>(tiling, ids, run);
     }
   }

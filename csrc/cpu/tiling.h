@@ -24,7 +24,7 @@ DE_INLINE uintptr_t address(const void* pointer) { return reinterpret_cast<uintp
 // Takes a number, since nothing need be there: ids are prefetched before they are checked.
 DE_INLINE void prefetch(uintptr_t line) { __builtin_prefetch(reinterpret_cast<const char*>(line)); }
 
-DE_INLINE void prefetch(const char* begin, int64_t bytes) {
+DE_INLINE void prefetch_bytes(const char* begin, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(begin + offset);
 }
 
@@ -32,7 +32,7 @@ DE_INLINE void prefetch(const char* begin, int64_t bytes) {
 DE_INLINE void prefetch_early_row(const char* row, const RowFormat& format) {
   constexpr int64_t kMostBytes = (16 << 10) / kPrefetchDistance;
   const int64_t bytes = format.width * size_of(format.dtype);
-  prefetch(row, bytes < kMostBytes ? bytes : kMostBytes);
+  prefetch_bytes(row, bytes < kMostBytes ? bytes : kMostBytes);
 }
 
 // kVectors vectors of N columns each. The last starts at `last_column`: in a row narrower than the
@@ -89,7 +89,7 @@ class Tiling {
  public:
   using Regular = Tiling<kRowDType, N, kVectors, true>;
   static constexpr DType kDType = kRowDType;
-  static constexpr bool kMayBeSeveral = N == 1 || kVectors > kMaxTileVectors / 2;
+  static constexpr bool kIsWide = kVectors > kMaxTileVectors / 2;
 
   DE_INLINE explicit Tiling(const RowFormat& format)
       : width_(format.width),
@@ -113,7 +113,7 @@ class Tiling {
 
   // Moves `column` to the next tile, if there is one.
   DE_INLINE bool advance(int64_t& column) const {
-    if (!kMayBeSeveral) return false;
+    if (N > 1 && !kIsWide) return false;  // such a row has only one
     if (kRegular) return (column += kWidth) < width_;
     const int64_t last = width_ - kWidth;
     if (column >= last) return false;

@@ -28,7 +28,7 @@ T unbox(StableIValue value) {
   return torch::stable::detail::to<T>(value);
 }
 
-// torch's own conversion leaks a copy of the string (seen in 2.13).
+// torch's own conversion leaks a copy of the string, in the headers before 2.14.
 template <>
 std::string unbox(StableIValue value) {
   const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(

@@ -47,7 +47,7 @@ def takes(
         and type(input) is Tensor
         and type(weight) in _PLAIN_TYPES
         and (offsets is None or type(offsets) is Tensor)
-        and (sample_weights is None or _are_constant(sample_weights))
+        and (sample_weights is None or _are_plain_and_constant(sample_weights))
         and type(mode) is str
         and type(sparse) is bool
         and not ((sparse or mode == "max") and is_grad_enabled())
@@ -112,7 +112,7 @@ def _is_unwatched() -> bool:
     )
 
 
-def _are_constant(sample_weights: Any) -> bool:
+def _are_plain_and_constant(sample_weights: Any) -> bool:
     plain = type(sample_weights) in _PLAIN_TYPES and sample_weights.dtype in KERNEL_DTYPES
     return plain and not (is_grad_enabled() and sample_weights.requires_grad)
 

@@ -26,7 +26,9 @@ class Numbers {
       : dtype_(dtype),
         fraction_bits_(dtype == DType::kFloat32 ? 23 : (dtype == DType::kFloat16 ? 10 : 7)),
         bias_(dtype == DType::kFloat16 ? 15 : 127),
-        bytes_(count * size_of(dtype), '\xff') {}
+        lines_(count * size_of(dtype) / sizeof(Line) + 1) {
+    std::memset(data(), 0xff, count * size_of(dtype));
+  }
 
   // From 2^-15, which is subnormal in float16, to 2.
   static Numbers random(DType dtype, int64_t count) {
@@ -42,7 +44,8 @@ class Numbers {
 
   double operator[](int64_t index) const {
     uint32_t bits = 0;
-    std::memcpy(&bits, &bytes_[index * size_of(dtype_)], size_of(dtype_));
+    std::memcpy(&bits, reinterpret_cast<const char*>(lines_.data()) + index * size_of(dtype_),
+                size_of(dtype_));
     const int exponent = (bits >> fraction_bits_) & (2 * bias_ + 1);
     const double fraction = std::ldexp(bits & ((1u << fraction_bits_) - 1), -fraction_bits_);
     const double sign = bits >> (8 * size_of(dtype_) - 1) ? -1 : 1;
@@ -55,20 +58,25 @@ class Numbers {
     return std::ldexp(1.0, std::max(std::ilogb(value), 1 - bias_) - fraction_bits_ - 1);
   }
 
-  char* data() { return bytes_.data(); }
+  char* data() { return reinterpret_cast<char*>(lines_.data()); }
   FloatArray array() { return {data(), dtype_}; }
 
  private:
+  // Aligned as torch's tensors are, which the leanest loops need.
+  struct alignas(cpu::kCacheLine) Line {
+    char bytes[cpu::kCacheLine];
+  };
+
   void set(int64_t index, uint32_t sign, uint32_t exponent, uint32_t fraction) {
     const uint32_t bits = sign << (8 * size_of(dtype_) - 1) | exponent << fraction_bits_ |
                           (fraction & ((1u << fraction_bits_) - 1));
-    std::memcpy(&bytes_[index * size_of(dtype_)], &bits, size_of(dtype_));
+    std::memcpy(data() + index * size_of(dtype_), &bits, size_of(dtype_));
   }
 
   DType dtype_;
   int fraction_bits_;
   int bias_;
-  std::vector<char> bytes_;
+  std::vector<Line> lines_;
 };
 
 // An exact result, and what bounds the error of adding its terms in float32.
@@ -121,13 +129,12 @@ struct Case {
   Mode mode;
   bool weighted;
   int32_t width;
+  uint32_t padding = 2;
   uint32_t rows = 23;
   int32_t bags = 9;
 };
 
-constexpr uint32_t kPadding = 2;
-
-// Random inputs for one feature. They hold an empty bag, padding, an infinity and a NaN.
+// Random inputs for one feature. They hold an empty bag, an infinity and a NaN.
 struct Inputs {
   explicit Inputs(const Case& c)
       : table(Numbers::random(c.table_dtype, int64_t{c.rows} * c.width)),
@@ -159,7 +166,7 @@ Expected reference(const Case& c, const Inputs& in) {
   for (int32_t bag = 0; bag < c.bags; ++bag) {
     std::vector<int32_t> present;
     for (int32_t position = in.offsets[bag]; position < in.offsets[bag + 1]; ++position) {
-      if (in.ids[position] != kPadding) present.push_back(position);
+      if (in.ids[position] != c.padding) present.push_back(position);
     }
     const double share = c.mode == Mode::kMean ? 1.0 / present.size() : 1;
     for (int32_t column = 0; column < c.width; ++column) {
@@ -196,7 +203,7 @@ bool passes(const Case& c) {
   const auto describe = [&](Numbers& table, Numbers& pooled) {
     return Lookup{
         {{table.data(), c.width * element_size, element_size, c.width, c.rows, 0, c.rows}},
-        {{pooled.data(), c.width * size_of(c.pooled_dtype), 0, c.width, 0, c.bags, 0, 0, kPadding,
+        {{pooled.data(), c.width * size_of(c.pooled_dtype), 0, c.width, 0, c.bags, 0, 0, c.padding,
           c.mode}},
         {reinterpret_cast<char*>(in.ids.data()), sizeof(int64_t), true},
         {{reinterpret_cast<char*>(in.offsets.data()), sizeof(int32_t), false},
@@ -227,8 +234,11 @@ std::vector<Case> all_cases() {
   std::vector<Case> cases;
   for (const DType table : dtypes) {
     for (const DType pooled : dtypes) {
-      for (const int32_t width : {1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 65, 127, 261}) {
+      for (const int32_t width :
+           {1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65, 127, 256, 261}) {
         cases.push_back({table, pooled, Mode::kMax, false, width});
+        cases.push_back({table, pooled, Mode::kSum, false, width, kAbsent});
+        cases.push_back({table, pooled, Mode::kMean, false, width, kAbsent});
         for (const bool weighted : {false, true}) {
           cases.push_back({table, pooled, Mode::kSum, weighted, width});
           cases.push_back({table, pooled, Mode::kMean, weighted, width});
@@ -237,7 +247,7 @@ std::vector<Case> all_cases() {
     }
   }
   // Enough work for two threads, and a gradient so large that it is written past the cache.
-  cases.push_back({DType::kFloat32, DType::kFloat32, Mode::kMean, true, 67, 70'000, 3'000});
+  cases.push_back({DType::kFloat32, DType::kFloat32, Mode::kMean, true, 67, 2, 70'000, 3'000});
   return cases;
 }
 
