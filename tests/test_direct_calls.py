@@ -1,4 +1,4 @@
-"""`embedding_bag` takes a short cut where it can. Nothing but speed may show it."""
+"""Two drop-ins take a short cut where they can. Nothing but speed may show it."""
 
 import contextlib
 
@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import dense_emb
-from dense_emb import _direct
+from dense_emb import _direct, compat
 
 pytestmark = pytest.mark.backends("cpu-baseline", "sim32", "gpu")
 
@@ -60,6 +60,28 @@ def test_both_roads_give_the_same_bits(
     monkeypatch.setattr(_direct, "takes", lambda *_: False)
     assert all(map(same_bits, direct, step()))
     assert len(short_cuts) == 2
+
+
+@pytest.mark.parametrize("mode", [compat.PoolingMode.SUM, compat.PoolingMode.MEAN])
+@pytest.mark.parametrize("output_dtype", [compat.SparseType.FP32, compat.SparseType.BF16])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_both_roads_give_flat_tables_the_same_bits(
+    backend, monkeypatch, short_cuts, mode, output_dtype, weighted
+):
+    bags = compat.DenseTableBatchedEmbeddingBagsCodegen(
+        [(5, 4), (7, 3)], [1, 0, 1], pooling_mode=mode, use_cpu=True, output_dtype=output_dtype
+    ).to(backend.device)
+    ids, offsets = backend.tensor([6, 0, 4, 4, 1, 3, 2]), backend.tensor([0, 0, 2, 3, 5, 5, 7])
+    weights = torch.randn(7, device=backend.device) if weighted else None
+
+    def step():
+        output = bags(ids, offsets, weights)
+        return output, *torch.autograd.grad(output, bags.weights, output)
+
+    direct = step()
+    monkeypatch.setattr(_direct, "takes", lambda *_: False)
+    assert all(map(same_bits, direct, step()))
+    assert len(short_cuts) == 1
 
 
 def test_what_needs_the_general_road_only_for_its_gradient(ids, table, short_cuts):

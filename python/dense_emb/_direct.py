@@ -1,10 +1,11 @@
-"""A short cut from `embedding_bag` to the kernels, for eager calls that nothing watches.
+"""A short cut to the kernels, for eager calls with one weight tensor that nothing watches.
 
-A model makes one such call for each table, and on a small batch the general road's Python takes
-longer than the kernel. This gives the same bits and the same errors in fewer steps.
+On a small batch the general road's Python takes longer than the kernel, and the drop-ins replace
+modules that run hardly any. This gives the same bits and the same errors in fewer steps.
 """
 
 import functools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,47 +27,68 @@ from dense_emb._arguments import one_table_layout
 from dense_emb._autograd import MaybeTensors, densified, wanted_gradients
 from dense_emb._C import pack_arguments
 from dense_emb._dtypes import KERNEL_DTYPES
-from dense_emb._layout import Layout
+from dense_emb._layout import MEAN, NO_PADDING, SUM, Layout
 from dense_emb._operators import PACKED, pool_without_winners
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
-def takes(
-    input: Any,
-    weight: Any,
-    offsets: Any,
-    mode: Any,
-    sparse: Any,
-    sample_weights: Any,
-    padding_idx: Any,
-) -> bool:
-    """Whether `pool` serves these arguments of `embedding_bag`."""
+def takes(ids: Any, offsets: Any, sample_weights: Any, weight: Any) -> bool:
+    """Whether `pool` serves these tensors here, once `offsets` is not None."""
     return (
         _is_unwatched()
-        and type(input) is Tensor
-        and type(weight) in _PLAIN_TYPES
+        and type(ids) is Tensor
         and (offsets is None or type(offsets) is Tensor)
         and (sample_weights is None or _are_plain_and_constant(sample_weights))
-        and type(mode) is str
-        and type(sparse) is bool
-        and not ((sparse or mode == "max") and is_grad_enabled())
-        and (padding_idx is None or type(padding_idx) is int)
+        and type(weight) in _PLAIN_TYPES
         and weight.dtype in KERNEL_DTYPES
-        and (input.is_cpu or (input.is_cuda and _backends.gpu_in_use is not None))
+        and (ids.is_cpu or (ids.is_cuda and _backends.gpu_in_use is not None))
     )
 
 
+def takes_options(mode: Any, sparse: Any, padding_idx: Any) -> bool:
+    """Whether `plan_for_table` serves these. The only backward here is dense, and not MAX's."""
+    plain = type(mode) is str and type(sparse) is bool
+    plain = plain and (padding_idx is None or type(padding_idx) is int)
+    return plain and not ((sparse or mode == "max") and is_grad_enabled())
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """All of a call but its tensors. The texts are those of csrc/torch/packed_arguments.h."""
+
+    layout: Layout
+    dtype: torch.dtype
+    pool_text: str
+    gradient_text: str
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_for_table(
+    shape: torch.Size, dtype: torch.dtype, mode: str, padding_idx: int | None, weighted: bool
+) -> Plan:
+    return _plan(one_table_layout(list(shape), mode, padding_idx), dtype, dtype, weighted)
+
+
+@functools.lru_cache(maxsize=256)
+def plan_for_flat_tables(
+    shapes: tuple[int, ...],
+    feature_tables: tuple[int, ...],
+    mean: bool,
+    dtype: torch.dtype,
+    output_dtype: torch.dtype,
+    weighted: bool,
+) -> Plan:
+    """For a fixed batch."""
+    tables, features = [*map(operator.index, feature_tables)], len(feature_tables)
+    modes, padding = [MEAN if mean else SUM] * features, [NO_PADDING] * features
+    layout = Layout([*map(operator.index, shapes)], tables, modes, padding, [], [], True, False)
+    return _plan(layout, dtype, output_dtype, weighted)
+
+
 def pool(
-    ids: Tensor,
-    offsets: Tensor,
-    sample_weights: Tensor | None,
-    weight: Tensor,
-    mode: str,
-    padding_idx: int | None,
+    plan: Plan, ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, weight: Tensor
 ) -> Tensor:
-    """Takes 1-D ids, and offsets with a closing entry. The table's gradient is dense."""
-    plan = _plan(weight.shape, weight.dtype, mode, padding_idx, sample_weights is not None)
     tensors = [ids, offsets, weight]
     if sample_weights is not None:
         tensors.append(sample_weights)
@@ -76,29 +98,16 @@ def pool(
     return pool_without_winners(tensors, plan.pool_text)
 
 
-@dataclass(frozen=True, slots=True)
-class _Plan:
-    """All but the tensors. The texts are those of csrc/torch/packed_arguments.h."""
-
-    layout: Layout
-    dtype: torch.dtype
-    pool_text: str
-    gradient_text: str
-
-
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    shape: torch.Size, dtype: torch.dtype, mode: str, padding_idx: int | None, weighted: bool
-) -> _Plan:
-    layout, tensor = one_table_layout(list(shape), mode, padding_idx), torch.empty(0)
+def _plan(layout: Layout, dtype: torch.dtype, output_dtype: torch.dtype, weighted: bool) -> Plan:
+    tensor = torch.empty(0)
     sample_weights = tensor if weighted else None
 
     def text(*arguments: object) -> str:
         packed: Any = pack_arguments(tensor, tensor, *layout, *arguments)
         return packed[1]
 
-    pool_text = text([tensor], sample_weights, dtype, False, True, "")
-    return _Plan(layout, dtype, pool_text, text(tensor, sample_weights, tensor, [0], dtype))
+    pool_text = text([tensor], sample_weights, output_dtype, False, True, "")
+    return Plan(layout, dtype, pool_text, text(tensor, sample_weights, tensor, [0], dtype))
 
 
 def _is_unwatched() -> bool:
@@ -121,7 +130,7 @@ class _DirectPool(torch.autograd.Function):
     """Only the table is an input, since autograd spends time on each."""
 
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, tensors: list[Tensor], _table: Tensor) -> Tensor:
+    def forward(ctx: Any, plan: Plan, tensors: list[Tensor], _table: Tensor) -> Tensor:
         ctx.plan = plan
         ctx.set_materialize_grads(False)
         # Just what the general road saves, since checkpointing may take that one the second time.

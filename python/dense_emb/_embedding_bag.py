@@ -77,11 +77,12 @@ def embedding_bag(
     """
     if not torch.jit.is_scripting():
         usual = max_norm is None and not scale_grad_by_freq
-        if usual and _direct.takes(
-            input, weight, offsets, mode, sparse, per_sample_weights, padding_idx
-        ):
+        usual = usual and _direct.takes(input, offsets, per_sample_weights, weight)
+        if usual and _direct.takes_options(mode, sparse, padding_idx):
             flat = _flatten(input, offsets, per_sample_weights, include_last_offset)
-            return _direct.pool(*flat, weight, mode, padding_idx)
+            weighted = per_sample_weights is not None
+            plan = _direct.plan_for_table(weight.shape, weight.dtype, mode, padding_idx, weighted)
+            return _direct.pool(plan, *flat, weight)
     options = (
         max_norm,
         norm_type,

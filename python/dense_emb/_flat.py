@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from dense_emb import _direct
+from dense_emb._dtypes import KERNEL_DTYPES
 from dense_emb._functional import lookup
 from dense_emb._layout import Layout
 from dense_emb._scripted import scripted_lookup
@@ -22,6 +24,13 @@ def pool(
     report_faults: bool = True,
     feature_names: str = "",
 ) -> Tensor:
+    if not torch.jit.is_scripting():
+        usual = report_faults and not (batch_sizes or row_shards or feature_names)
+        usual = usual and offsets is not None and output_dtype in KERNEL_DTYPES
+        if usual and _direct.takes(indices, offsets, sample_weights, weights):
+            tables = tuple(table_shapes), tuple(feature_tables), mean, weights.dtype
+            plan = _direct.plan_for_flat_tables(*tables, output_dtype, sample_weights is not None)
+            return _direct.pool(plan, indices, offsets, sample_weights, weights)
     modes = [int(mean)] * len(feature_tables)
     padding = [-1] * len(feature_tables)
     layout = Layout(
