@@ -70,7 +70,7 @@ Lookup scatter_small_tables(const Lookup& lookup, const int32_t* offsets, Contex
                                       [](const Slice* slice) { return slice->mode == Mode::kMax; });
     if (bytes == 0 || bytes > kMaxTableBytes || costs[t] > kMaxTableCost || uses_max) continue;
     small.push_back(t);
-    total_cost += costs[t] + zeroing_cost(bytes);
+    total_cost += costs[t] + bytes;
     rest.tables[t].rows = 0;
   }
   run_tasks(small.size(), total_cost, context, [&](int64_t task) {

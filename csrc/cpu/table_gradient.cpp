@@ -50,7 +50,7 @@ RowPlan plan_rows(const Lookup& lookup, const SortedIds& sorted, bool dense) {
       begin = end;
     }
   }
-  plan.cost += zeroing_cost(plan.dense_bytes);
+  plan.cost += plan.dense_bytes;
   return plan;
 }
 

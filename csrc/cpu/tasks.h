@@ -13,9 +13,6 @@ namespace dense_emb::cpu {
 constexpr int64_t kTaskCost = 512 << 10;
 constexpr int64_t kStepCost = 64;
 
-// Zeroing a byte is quicker than gathering one.
-constexpr int64_t zeroing_cost(int64_t bytes) { return bytes / 4; }
-
 // Calls `body` for each of `count` tasks, on as many threads as their total cost is worth.
 void run_tasks(int64_t count, int64_t total_cost, Context& context,
                const std::function<void(int64_t task)>& body);
