@@ -102,10 +102,10 @@ def padding_row(padding_idx: int | None, rows: int) -> int:
 
 def one_table_layout(shape: list[int], mode: str, padding_idx: int | None) -> Layout:
     if len(shape) != 2:
-        raise ValueError(f"weight has shape {list(shape)}, but must be 2-D: [rows, width]")
+        raise ValueError(f"weight has shape {shape}, but must be 2-D: [rows, width]")
     modes, padding = [mode_number(mode)], [padding_row(padding_idx, shape[0])]
     none: list[int] = []
-    return Layout(list(shape), [0], modes, padding, none, none, False, False)
+    return Layout(shape, [0], modes, padding, none, none, False, False)
 
 
 def flatten_batch_sizes(batch_sizes: Any, features: int) -> list[int]:

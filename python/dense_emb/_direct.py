@@ -27,7 +27,7 @@ from dense_emb._arguments import one_table_layout
 from dense_emb._autograd import MaybeTensors, densified, wanted_gradients
 from dense_emb._C import pack_arguments
 from dense_emb._dtypes import KERNEL_DTYPES
-from dense_emb._layout import MEAN, NO_PADDING, SUM, Layout
+from dense_emb._layout import Layout, flat_layout
 from dense_emb._operators import PACKED, pool_without_winners
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -80,9 +80,8 @@ def plan_for_flat_tables(
     weighted: bool,
 ) -> Plan:
     """For a fixed batch."""
-    tables, features = [*map(operator.index, feature_tables)], len(feature_tables)
-    modes, padding = [MEAN if mean else SUM] * features, [NO_PADDING] * features
-    layout = Layout([*map(operator.index, shapes)], tables, modes, padding, [], [], True, False)
+    tables = [*map(operator.index, feature_tables)]
+    layout = flat_layout([*map(operator.index, shapes)], tables, mean, [], [])
     return _plan(layout, dtype, output_dtype, weighted)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from dense_emb import _direct
 from dense_emb._dtypes import KERNEL_DTYPES
 from dense_emb._functional import lookup
-from dense_emb._layout import Layout
+from dense_emb._layout import flat_layout
 from dense_emb._scripted import scripted_lookup
 
 
@@ -31,11 +31,7 @@ def pool(
             tables = tuple(table_shapes), tuple(feature_tables), mean, weights.dtype
             plan = _direct.plan_for_flat_tables(*tables, output_dtype, sample_weights is not None)
             return _direct.pool(plan, indices, offsets, sample_weights, weights)
-    modes = [int(mean)] * len(feature_tables)
-    padding = [-1] * len(feature_tables)
-    layout = Layout(
-        table_shapes, feature_tables, modes, padding, batch_sizes, row_shards, True, False
-    )
+    layout = flat_layout(table_shapes, feature_tables, mean, batch_sizes, row_shards)
     rest = [weights], sample_weights, output_dtype, False, feature_names, report_faults
     if torch.jit.is_scripting():
         return scripted_lookup(indices, offsets, layout, *rest)

@@ -79,6 +79,21 @@ def join_output(features: list[Tensor], batch_sizes: list[int]) -> Tensor:
     return torch.cat([block.flatten() for block in rank_major])
 
 
+def flat_layout(
+    table_shapes: list[int],
+    feature_tables: list[int],
+    mean: bool,
+    batch_sizes: list[int],
+    row_shards: list[int],
+) -> Layout:
+    """For tables that lie back to back, with one mode and no padding. TorchScript compiles this."""
+    modes = [int(mean)] * len(feature_tables)
+    padding = [-1] * len(feature_tables)
+    return Layout(
+        table_shapes, feature_tables, modes, padding, batch_sizes, row_shards, True, False
+    )
+
+
 def split_flat(weights: Tensor, table_shapes: list[int]) -> list[Tensor]:
     """Each table as a `[rows, width]` view of `weights`. TorchScript compiles this."""
     shapes = [table_shapes[i : i + 2] for i in range(0, len(table_shapes), 2)]
