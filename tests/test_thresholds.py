@@ -283,10 +283,11 @@ def test_gradients_of_every_size_around_a_block_of_zeros(backend, dtype):
 @CPU
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @pytest.mark.parametrize("extra_bags", [0, 1])
-def test_outputs_on_either_side_of_bypassing_the_cpu_cache(backend, dtype, extra_bags):
-    # Only the first two features' rows are whole cache lines, and so streamed.
-    tables = [torch.randn(50, width).to(dtype) for width in (256, 224, 3, 29)]
+@pytest.mark.parametrize("streamed", [(480,), (256, 224)], ids=["overlapping", "whole-tiles"])
+def test_outputs_on_either_side_of_bypassing_the_cpu_cache(backend, dtype, extra_bags, streamed):
+    # The last two features' rows are not whole cache lines, and so are not streamed.
+    tables = [torch.randn(50, width).to(dtype) for width in (*streamed, 3, 29)]
     bags = (16 << 20) // (512 * dtype.itemsize) + extra_bags
-    ids = torch.randint(50, (4, bags))
-    output = Lookup(ids.flatten(), tables, torch.arange(4 * bags + 1))()
+    ids = torch.randint(50, (len(tables), bags))
+    output = Lookup(ids.flatten(), tables, torch.arange(ids.numel() + 1))()
     assert output.equal(torch.cat([t[i] for t, i in zip(tables, ids, strict=True)], dim=1))
