@@ -150,7 +150,7 @@ def test_every_grad_mode_compiles_to_the_same_operator(grad_mode):
 
 
 def test_a_released_program_compiles_to_it_too():
-    program = torch.export.load(ROOT / "tests/data/exported-0.1.0.pt2")
+    program = torch.export.load(ROOT / "tests/data/format-1/exported.pt2")
     assert operators_compiled(program) == {"dense_emb.aot_pool.default"}
 
 

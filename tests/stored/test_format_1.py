@@ -1,10 +1,5 @@
-"""What a release has stored must open in every later one. Never rewrite a released file.
+"""What commit 3b9a268 stored opens whole. Never write its files again."""
 
-To add the present release's files: PYTHONPATH=tests/support python tests/api/test_old_pickles.py
-"""
-
-import io
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -14,8 +9,7 @@ from lookups import assert_equal
 import dense_emb
 from dense_emb import compat
 
-FOLDER = Path(__file__).parents[1] / "data"
-RELEASES = pytest.mark.parametrize("release", ["0.1.0"])
+FOLDER = Path(__file__).parents[1] / "data" / "format-1"
 TABLE = torch.tensor([[1.0], [10], [100]])
 IDS, OFFSETS = torch.tensor([0, 1, 1, 2]), torch.tensor([0, 2, 4])
 
@@ -65,34 +59,6 @@ def filled(name):
     return module
 
 
-def save_release(release):
-    bags, bag = filled("EmbeddingBags"), filled("EmbeddingBag")
-    batch = bags.pack({"x": [[0, 1]], "y": [[1, 2]]})
-    if not (FOLDER / f"modules-{release}.pt").exists():
-        torch.save([bags, bag, batch], FOLDER / f"modules-{release}.pt")
-    for name in MODULES:
-        module = filled(name)
-        torch.save(module, FOLDER / f"pickle-{name}-{release}.pt")
-        torch.save(module.state_dict(), FOLDER / f"state-{name}-{release}.pt")
-    variable = bags.pack({"x": [[1], [2]], "y": [[2]]}, {"y": [[2.0]]}, variable_batch=True)
-    torch.save([bags.pack, variable], FOLDER / f"pack-{release}.pt")
-    program = torch.export.export(bags, (IDS, OFFSETS))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds local paths
-    torch.export.save(program, FOLDER / f"exported-{release}.pt2")
-    for name in SCRIPTED:
-        save_without_source_paths(filled(name), FOLDER / f"scripted-{name}-{release}.pt")
-
-
-def save_without_source_paths(module, path):
-    saved = io.BytesIO()
-    torch.jit.save(torch.jit.script(module), saved)
-    with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(path, "w") as stripped:
-        for name in whole.namelist():
-            if not name.endswith(".debug_pkl"):
-                stripped.writestr(name, whole.read(name))
-
-
 def assert_trains(name, module):
     _, call, expected_output, expected_gradient = MODULES[name]
     output = call(module)
@@ -101,9 +67,8 @@ def assert_trains(name, module):
     assert_equal(gradient.flatten(), expected_gradient)
 
 
-@RELEASES
-def test_a_pickle_opens_and_computes_the_same(release):
-    bags, bag, batch = torch.load(FOLDER / f"modules-{release}.pt", weights_only=False)
+def test_a_pickle_opens_and_computes_the_same():
+    bags, bag, batch = torch.load(FOLDER / "modules.pt", weights_only=False)
     output = bags(*batch)
     assert output.dtype == torch.float16
     assert_equal(output, [[10, 55]])
@@ -113,9 +78,8 @@ def test_a_pickle_opens_and_computes_the_same(release):
     assert_equal(bags.weights["t"][0], [0])
 
 
-@RELEASES
-def test_a_pickle_has_what_later_releases_added(release):
-    bags = torch.load(FOLDER / f"pickle-EmbeddingBags-{release}.pt", weights_only=False)
+def test_a_pickle_has_what_later_releases_added():
+    bags = torch.load(FOLDER / "pickle-EmbeddingBags.pt", weights_only=False)
     tower = bags.select(["y"])
     bags.resize("t", 4)
     assert tower.t_weight[3] != 0
@@ -123,43 +87,34 @@ def test_a_pickle_has_what_later_releases_added(release):
     assert "hashed=False, init_std=1.0" in repr(bags)
 
 
-@RELEASES
 @pytest.mark.parametrize("name", MODULES)
-def test_each_pickled_module_trains(release, name):
+def test_each_pickled_module_trains(name):
     kind = type(MODULES[name][0]())
-    module = torch.load(FOLDER / f"pickle-{name}-{release}.pt", weights_only=False)
+    module = torch.load(FOLDER / f"pickle-{name}.pt", weights_only=False)
     assert type(module) is kind
     assert_trains(name, module)
 
 
-@RELEASES
 @pytest.mark.parametrize("name", MODULES)
-def test_each_state_dict_loads_strictly(release, name):
+def test_each_state_dict_loads_strictly(name):
     module = MODULES[name][0]()
-    module.load_state_dict(torch.load(FOLDER / f"state-{name}-{release}.pt"))
+    module.load_state_dict(torch.load(FOLDER / f"state-{name}.pt"))
     assert_trains(name, module)
 
 
-@RELEASES
-def test_pack_and_a_variable_batch(release):
-    pack, batch = torch.load(FOLDER / f"pack-{release}.pt", weights_only=False)
+def test_pack_and_a_variable_batch():
+    pack, batch = torch.load(FOLDER / "pack.pt", weights_only=False)
     bags = filled("EmbeddingBags")
     assert type(batch) is dense_emb.Batch
     assert_equal(bags(*batch), [10, 100, 200])
     assert_equal(bags(*pack({"x": [[2]], "y": [[1]]})), [[100, 10]])
 
 
-@RELEASES
-def test_an_exported_program_trains(release):
-    assert_trains("EmbeddingBags", torch.export.load(FOLDER / f"exported-{release}.pt2").module())
+def test_an_exported_program_trains():
+    assert_trains("EmbeddingBags", torch.export.load(FOLDER / "exported.pt2").module())
 
 
-@RELEASES
 @pytest.mark.parametrize("name", SCRIPTED)
 @pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
-def test_a_scripted_drop_in_trains(release, name):
-    assert_trains(name, torch.jit.load(FOLDER / f"scripted-{name}-{release}.pt"))
-
-
-if __name__ == "__main__":
-    save_release(dense_emb.__version__)
+def test_a_scripted_drop_in_trains(name):
+    assert_trains(name, torch.jit.load(FOLDER / f"scripted-{name}.pt"))
