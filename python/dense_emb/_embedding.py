@@ -60,7 +60,8 @@ def embedding(
 
     Args:
         input: int32 or int64 ids of any shape, or a jagged nested tensor of them.
-        weight: the table, `[rows, width]`. It may also be one of an `EmbeddingBags`.
+        weight: the table, `[rows, width]`. It may also be one of an `EmbeddingBags`. torch itself
+            reads a table of integers.
         padding_idx: an id whose row is returned like any other, but gets no gradient.
         max_norm, norm_type: first shrinks to this norm, in place, the longer rows that are read.
         scale_grad_by_freq: divides each row's gradient by how often its id is in `input`.
@@ -85,6 +86,8 @@ def embedding(
     shape = list(weight.shape)
     layout = one_table_layout(shape, "sum", None)
     padding = -1 if padding_idx is None else padding_row(padding_idx, shape[0])
+    if not weight.is_floating_point() and max_norm is None:  # an array, such as a map of ids
+        return torch.embedding(weight, input, padding, scale_grad_by_freq, sparse)
     ids = one_id_bags(input)
     if max_norm is not None:
         shrink_rows(weight.detach(), ids, max_norm, norm_type)

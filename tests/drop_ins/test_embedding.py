@@ -352,6 +352,16 @@ def test_convert_says_what_it_passed_over():
         dense_emb.convert(dense_emb.convert(model, embeddings=True), embeddings=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool], ids=str)
+def test_an_integer_table_gives_its_rows(backend, dtype):
+    table, ids = backend.tensor([[2**62 + 1, 0], [3, 4]]).to(dtype), backend.tensor([[1, 0, 1]])
+    module = Embedding.from_pretrained(table, padding_idx=1)
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    for rows in module(ids), compiled(ids), torch.jit.script(module)(ids), embedding(ids, table):
+        assert rows.dtype == dtype and torch.equal(rows, table[ids])
+
+
 def test_convert_leaves_subclasses_and_integer_tables_alone():
     class Scaled(nn.Embedding):
         pass
