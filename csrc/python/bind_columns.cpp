@@ -58,6 +58,7 @@ void bind_columns(py::module_& module) {
       .def_property_readonly("size", &Column::size)
       .def_property_readonly("bags", &Column::bags)
       .def_property_readonly("float_bytes", &Column::float_bytes)
+      .def_property_readonly("holds_empty_string", &Column::holds_empty_string)
       .def_readonly("nested", &Column::nested);
   module.def("join_columns", join_columns);
 }

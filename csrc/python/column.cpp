@@ -1,6 +1,8 @@
 #include "python/column.h"
 
 #include <algorithm>
+#include <cmath>
+#include <iomanip>
 #include <limits>
 #include <type_traits>
 
@@ -30,7 +32,7 @@ auto with_integer_type(const Numbers& numbers, Function function) {
 }
 
 template <class Function>
-void with_type(const Numbers& numbers, Function function) {
+auto with_type(const Numbers& numbers, Function function) {
   if (numbers.kind != Numbers::kFloat) return with_integer_type(numbers, function);
   if (numbers.bytes == 8) return function(double{});
   return numbers.bytes == 4 ? function(float{}) : function(Float16{});
@@ -49,6 +51,23 @@ void transform(const Numbers numbers, int64_t* out, Function function) {
   numbers.stride == Adjacent::value ? loop(Adjacent{}) : loop(numbers.stride);
 }
 
+int64_t exact_integer(double value, int64_t bytes) {
+  const int digits = bytes == 8 ? 53 : bytes == 4 ? 24 : 11;
+  if (!std::isfinite(value) || value != std::trunc(value)) {
+    throw TypeError(
+        message("holds floats, and ", std::setprecision(17), value, " is not a whole number"));
+  }
+  // The limit itself is also what the next integer rounds to.
+  if (std::abs(value) >= static_cast<double>(int64_t{1} << digits)) {
+    throw TypeError(message(
+        "holds floats, and ", std::setprecision(17), value, " may be a rounded id: float",
+        8 * bytes, " is exact only below 2^", digits,
+        ". Read the column as integers. pandas makes floats of integers if some are missing, "
+        "unless it is given dtype='Int64' or dtype_backend='pyarrow'"));
+  }
+  return static_cast<int64_t>(value);
+}
+
 }  // namespace
 
 void require_within_limit(int64_t count) {
@@ -59,6 +78,12 @@ void require_within_limit(int64_t count) {
 
 int64_t Numbers::integer(int64_t index) const {
   return with_integer_type(*this, [&](auto zero) -> int64_t {
+    return load_unaligned<decltype(zero)>(data + index * stride);
+  });
+}
+
+double Numbers::real(int64_t index) const {
+  return with_type(*this, [&](auto zero) -> double {
     return load_unaligned<decltype(zero)>(data + index * stride);
   });
 }
@@ -75,19 +100,18 @@ int64_t HashedTable::row(std::string_view id) const {
 }
 
 void Column::add_signed(int64_t value) {
-  if (holds_weights_) return add_float(static_cast<double>(value));
+  if (holds_weights_) return add_float(static_cast<double>(value), 8);
   append(table_ ? table_->row(value) : value);
 }
 
 void Column::add_unsigned(uint64_t value) {
-  if (holds_weights_) return add_float(static_cast<double>(value));
+  if (holds_weights_) return add_float(static_cast<double>(value), 8);
   if (!table_) require_fits(value);
   add_signed(static_cast<int64_t>(value));
 }
 
-void Column::add_float(double value) {
-  require_floats_allowed();
-  append(bit_cast<int64_t>(value));
+void Column::add_float(double value, int64_t bytes) {
+  holds_weights_ ? append(bit_cast<int64_t>(value)) : add_signed(exact_integer(value, bytes));
 }
 
 void Column::add_text(std::string_view text) {
@@ -96,13 +120,18 @@ void Column::add_text(std::string_view text) {
                                     : "holds strings, which only a table with hashed=True takes");
   }
   append(table_->row(text));
+  ++strings_;
+  holds_empty_string_ |= text.empty();
 }
 
 void Column::add_numbers(const Numbers& numbers, const std::shared_ptr<void>& owner) {
   if (numbers.count == 0) return;
   require_within_limit(size_ + numbers.count);
   if (numbers.kind == Numbers::kFloat) {
-    require_floats_allowed();
+    if (!holds_weights_) {
+      for (int64_t i = 0; i < numbers.count; ++i) add_float(numbers.real(i), numbers.bytes);
+      return;
+    }
     float_bytes_ = std::max(float_bytes_, numbers.bytes);
   } else if (numbers.kind == Numbers::kUnsigned && numbers.bytes == 8 && !holds_weights_ &&
              !table_) {
@@ -228,13 +257,6 @@ void Column::convert(const Numbers& numbers, int64_t* out) const {
 void Column::require_fits(uint64_t value) const {
   require(static_cast<int64_t>(value) >= 0, "holds ", value,
           ", which is past int64. Only a table with hashed=True takes such ids");
-}
-
-void Column::require_floats_allowed() const {
-  if (holds_weights_) return;
-  throw TypeError(
-      "holds floats, but must hold integers. pandas makes floats of integers if some are missing, "
-      "unless they are read with a nullable dtype, such as 'Int64', or are kept in Arrow");
 }
 
 }  // namespace dense_emb

@@ -26,6 +26,7 @@ struct Numbers {
     return {kind, bytes, data + start * stride, stride, end - start};
   }
   int64_t integer(int64_t index) const;
+  double real(int64_t index) const;
 };
 
 struct HashedTable {
@@ -44,7 +45,8 @@ class Column {
 
   void add_signed(int64_t value);
   void add_unsigned(uint64_t value);
-  void add_float(double value);
+  // `bytes` is the width that it had, which says how large an integer it holds exactly.
+  void add_float(double value, int64_t bytes);
   void add_text(std::string_view text);
   // A long run is not read until `write_values`, so that it is copied only once. `owner` keeps it.
   void add_numbers(const Numbers& numbers, const std::shared_ptr<void>& owner);
@@ -74,6 +76,11 @@ class Column {
   void write_ends(int64_t* out, int64_t first) const;
 
   bool holds_weights() const { return holds_weights_; }
+  // pandas marks a missing id with NaN. As a sample weight, NaN is a number.
+  bool nan_is_null() const { return !holds_weights_; }
+  bool holds_empty_string() const { return holds_empty_string_; }
+  // Of a hashed table's ids.
+  bool mixes_numbers_and_strings() const { return 0 < strings_ && strings_ < size_; }
   int64_t size() const { return size_; }
   int64_t bags() const { return lengths_.size() + alike_bags_; }
   // Each is `bag << 32 | place`.
@@ -94,11 +101,12 @@ class Column {
   void append(int64_t bits);
   void convert(const Numbers& numbers, int64_t* out) const;
   void require_fits(uint64_t value) const;
-  void require_floats_allowed() const;
 
   bool holds_weights_;
   std::optional<HashedTable> table_;
   int64_t float_bytes_ = 0;
+  int64_t strings_ = 0;
+  bool holds_empty_string_ = false;
 
   int64_t size_ = 0;
   std::vector<int64_t> converted_;

@@ -1,4 +1,5 @@
 // Arrays with Python's buffer protocol, such as NumPy's.
+#include <cmath>
 #include <string>
 
 #include "core/message.h"
@@ -30,12 +31,13 @@ void append_utf8(std::string& text, uint32_t code) {
 // One row of an array: a source for `Column`.
 class Row {
  public:
-  Row(std::shared_ptr<Py_buffer> values, std::shared_ptr<Py_buffer> mask)
+  Row(const Column& column, std::shared_ptr<Py_buffer> values, std::shared_ptr<Py_buffer> mask)
       : values_(values.get()), owner_(std::move(values)), mask_(std::move(mask)) {
     if (values_ == nullptr || values_->ndim == 0) return;
     // A format is a byte order, a string's length and a letter, of which only the last is needed.
     const std::string_view format = values_->format;
     if (format.find_first_not_of("@=<0123456789") == format.size() - 1) letter_ = format.back();
+    nan_is_null_ = column.nan_is_null() && is_one_of("efd");
   }
 
   bool is_readable() const { return is_one_of("bhilqBHILQefdsw"); }
@@ -44,8 +46,11 @@ class Row {
   int64_t length() const { return values_->shape[values_->ndim - 1]; }
   void move_to(int64_t row) { row_ = row; }
 
-  bool has_nulls() const { return mask_ != nullptr; }
-  bool is_null(int64_t i) const { return *address(*mask_, i) != 0; }
+  bool has_nulls() const { return mask_ != nullptr || nan_is_null_; }
+  bool is_null(int64_t i) const {
+    return (mask_ != nullptr && *address(*mask_, i) != 0) ||
+           (nan_is_null_ && std::isnan(numbers(Numbers::kFloat, i, i + 1).real(0)));
+  }
   // Whether entries past the end of one row are those of the next.
   bool rows_are_adjacent() const { return PyBuffer_IsContiguous(values_, 'C') && length() > 1; }
 
@@ -57,11 +62,14 @@ class Row {
     const auto kind = is_one_of("efd") ? Numbers::kFloat
                       : letter_ >= 'a' ? Numbers::kSigned
                                        : Numbers::kUnsigned;
-    column.add_numbers(
-        {kind, values_->itemsize, address(*values_, start), stride(*values_), end - start}, owner_);
+    column.add_numbers(numbers(kind, start, end), owner_);
   }
 
  private:
+  Numbers numbers(Numbers::Kind kind, int64_t start, int64_t end) const {
+    return {kind, values_->itemsize, address(*values_, start), stride(*values_), end - start};
+  }
+
   // ctypes gives no strides.
   static int64_t stride(const Py_buffer& buffer) {
     return buffer.strides ? buffer.strides[buffer.ndim - 1] : buffer.itemsize;
@@ -88,6 +96,7 @@ class Row {
   std::shared_ptr<void> owner_;
   std::shared_ptr<Py_buffer> mask_;
   char letter_ = '?';
+  bool nan_is_null_ = false;
   int64_t row_ = 0;
   mutable std::string utf8_;
 };
@@ -95,7 +104,7 @@ class Row {
 }  // namespace
 
 bool read_array(Column& column, py::handle array, py::handle mask) {
-  Row row(buffer_of(array), mask.is_none() ? nullptr : buffer_of(mask));
+  Row row(column, buffer_of(array), mask.is_none() ? nullptr : buffer_of(mask));
   if (!row.is_readable()) return false;
   require(row.dimensions() <= 2, "has ", row.dimensions(), " dimensions");
   if (row.dimensions() == 1) {
@@ -117,7 +126,7 @@ bool read_array(Column& column, py::handle array, py::handle mask) {
 }
 
 bool read_array_as_bag(Column& column, py::handle array) {
-  const Row row(buffer_of(array), nullptr);
+  const Row row(column, buffer_of(array), nullptr);
   if (!row.is_readable()) return false;
   require(row.dimensions() == 1, "holds an array of ", row.dimensions(), " dimensions as a bag");
   column.add_bag(row, 0, row.length());

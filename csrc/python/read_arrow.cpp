@@ -1,5 +1,7 @@
 // Arrow arrays, through https://arrow.apache.org/docs/format/CDataInterface.html, which needs no
 // Arrow library.
+#include <cmath>
+#include <cstdio>
 #include <string>
 
 #include "core/message.h"
@@ -79,18 +81,90 @@ class Sizes {
   bool large_;
 };
 
+bool starts_with(std::string_view text, std::string_view prefix) {
+  return text.substr(0, prefix.size()) == prefix;
+}
+
+std::optional<Numbers> numbers_of(const ArrowSchema& schema, const ArrowArray& array) {
+  constexpr std::string_view kFormats = "csilCSIL efg";  // by kind, then by size
+  const std::string_view format = schema.format;
+  const size_t number = format.size() == 1 ? kFormats.find(format) : format.npos;
+  if (number == format.npos) return std::nullopt;
+  const int64_t bytes = 1 << number % 4;
+  const Numbers all = {Numbers::Kind(number / 4), bytes, array.buffers[1], bytes, 0};
+  return all.slice(array.offset, array.offset + array.length);
+}
+
+// A dictionary or run-end encoding, where each entry stands for one of an inner array.
+class Encoded {
+ public:
+  static std::optional<Encoded> of(const ArrowSchema& schema, const ArrowArray& array) {
+    if (schema.dictionary) {
+      return Encoded(*schema.dictionary, *array.dictionary, numbers_of(schema, array).value(), {});
+    }
+    if (!starts_with(schema.format, "+r")) return std::nullopt;
+    const Numbers run_ends = numbers_of(*schema.children[0], *array.children[0]).value();
+    return Encoded(*schema.children[1], *array.children[1], run_ends, array.offset);
+  }
+
+  int64_t inner_index(int64_t i) const {
+    const int64_t index = start_in_runs_ ? run_at(*start_in_runs_ + i) : numbers_.integer(i);
+    require(0 <= index && index < inner.length, "points outside its dictionary or its runs");
+    return index;
+  }
+
+  const ArrowSchema& inner_schema;
+  const ArrowArray& inner;
+
+ private:
+  Encoded(const ArrowSchema& inner_schema, const ArrowArray& inner, const Numbers& numbers,
+          std::optional<int64_t> start_in_runs)
+      : inner_schema(inner_schema),
+        inner(inner),
+        numbers_(numbers),
+        start_in_runs_(start_in_runs) {}
+
+  int64_t run_at(int64_t position) const {
+    int64_t low = 0, high = numbers_.count;
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      numbers_.integer(middle) <= position ? low = middle + 1 : high = middle;
+    }
+    return low;
+  }
+
+  Numbers numbers_;  // the dictionary's codes, or where the runs end
+  std::optional<int64_t> start_in_runs_;
+};
+
+// Adds `integer / 10^scale`, given the integer's little-endian bytes.
+void add_wide_number(Column& column, std::string_view bytes, bool is_signed, int scale) {
+  if (scale == 0 && bytes.size() > 8) {
+    const int64_t low = load_unaligned<int64_t>(bytes.data());
+    const auto rest_is = [&](char byte) { return bytes.find_first_not_of(byte, 8) == bytes.npos; };
+    if (rest_is('\0')) return column.add_unsigned(low);
+    if (is_signed && low < 0 && rest_is('\xff')) return column.add_signed(low);
+  }
+  const py::object integer = py::type::of(py::int_())
+                                 .attr("from_bytes")(py::bytes(bytes.data(), bytes.size()),
+                                                     "little", py::arg("signed") = is_signed);
+  const py::str text = py::str("{}e{}").format(integer, -scale);
+  add_decimal(column, py::module_::import("decimal").attr("Decimal")(text));
+}
+
 // An array of numbers or strings: a source for `Column`.
 class Values {
  public:
-  Values(const ArrowSchema& schema, const ArrowArray& array, const std::shared_ptr<void>& owner)
-      : array_(array), owner_(owner) {
+  Values(const Column& column, const ArrowSchema& schema, const ArrowArray& array,
+         const std::shared_ptr<void>& owner)
+      : array_(array), owner_(owner), encoded_(Encoded::of(schema, array)) {
     const std::string_view format = schema.format;
-    constexpr std::string_view kNumberFormats = "csilCSIL efg";  // by kind, then by size
-    const size_t number = format.size() == 1 ? kNumberFormats.find(format) : format.npos;
-    if (number != format.npos) {
-      const int64_t bytes = 1 << number % 4;
-      numbers_ = {Numbers::Kind(number / 4), bytes, array.buffers[1], bytes, 0};
-      numbers_ = numbers_.slice(array.offset, array.offset + array.length);
+    int bits = 128;
+    if (encoded_) {
+      inner_ = std::make_unique<Values>(column, encoded_->inner_schema, encoded_->inner, owner);
+    } else if (const auto numbers = numbers_of(schema, array)) {
+      numbers_ = *numbers;
+      nan_is_null_ = column.nan_is_null() && numbers_.kind == Numbers::kFloat;
     } else if (format == "u" || format == "z") {
       encoding_ = kText;
     } else if (format == "U" || format == "Z") {
@@ -99,32 +173,39 @@ class Values {
       encoding_ = kTextViews;
     } else if (format == "n") {
       encoding_ = kOnlyNulls;
+    } else if (std::sscanf(schema.format, "w:%d", &width_) == 1) {  // a UUID is 16 of these bytes
+      encoding_ = kFixedText;
+    } else if (std::sscanf(schema.format, "d:%*d,%d,%d", &scale_, &bits) >= 1 ||
+               format == "_pli128" || format == "_plu128") {  // decimals, and Polars' own integers
+      encoding_ = format == "_plu128" ? kWideUnsigned : kWideSigned;
+      width_ = bits / 8;
     } else {
       throw TypeError("holds values that are neither numbers nor strings");
     }
-    if (schema.dictionary) {
-      dictionary_ = std::make_unique<Values>(*schema.dictionary, *array.dictionary, owner);
-    }
+    has_nulls_ = encoding_ == kOnlyNulls || nan_is_null_ || Validity{array_}.has_nulls() ||
+                 (inner_ && inner_->has_nulls());
   }
 
-  bool has_nulls() const {
-    return encoding_ == kOnlyNulls || Validity{array_}.has_nulls() ||
-           (dictionary_ && dictionary_->has_nulls());
-  }
+  bool has_nulls() const { return has_nulls_; }
 
   bool is_null(int64_t i) const {
     return encoding_ == kOnlyNulls || Validity{array_}.is_null(i) ||
-           (dictionary_ && dictionary_->is_null(code(i)));
+           (inner_ && inner_->is_null(encoded_->inner_index(i))) ||
+           (nan_is_null_ && std::isnan(numbers_.real(i)));
   }
 
   void add(Column& column, int64_t start, int64_t end) const {
-    if (dictionary_) {
+    if (inner_) {
       for (int64_t i = start; i < end; ++i) {
-        const int64_t entry = code(i);
-        dictionary_->add(column, entry, entry + 1);
+        const int64_t entry = encoded_->inner_index(i);
+        inner_->add(column, entry, entry + 1);
       }
     } else if (encoding_ == kNumbers) {
       column.add_numbers(numbers_.slice(start, end), owner_);
+    } else if (encoding_ == kWideSigned || encoding_ == kWideUnsigned) {
+      for (int64_t i = start; i < end; ++i) {
+        add_wide_number(column, fixed_bytes(i), encoding_ == kWideSigned, scale_);
+      }
     } else {
       for (int64_t i = start; i < end; ++i) column.add_text(text(i));
     }
@@ -133,15 +214,23 @@ class Values {
   int64_t length() const { return array_.length; }
 
  private:
-  enum Encoding { kNumbers, kText, kLargeText, kTextViews, kOnlyNulls };
+  enum Encoding {
+    kNumbers,
+    kWideSigned,
+    kWideUnsigned,
+    kText,
+    kLargeText,
+    kTextViews,
+    kFixedText,
+    kOnlyNulls
+  };
 
-  int64_t code(int64_t i) const {
-    const int64_t code = numbers_.integer(i);
-    require(0 <= code && code < dictionary_->length(), "points outside its dictionary");
-    return code;
+  std::string_view fixed_bytes(int64_t i) const {
+    return {array_.buffers[1] + (array_.offset + i) * width_, static_cast<size_t>(width_)};
   }
 
   std::string_view text(int64_t i) const {
+    if (encoding_ == kFixedText) return fixed_bytes(i);
     if (encoding_ == kTextViews) {
       // A view is a size, then a short string itself, or else a prefix, a buffer and an offset.
       const char* view = array_.buffers[1] + 16 * (array_.offset + i);
@@ -157,13 +246,17 @@ class Values {
   const ArrowArray& array_;
   const std::shared_ptr<void>& owner_;
   Encoding encoding_ = kNumbers;
-  Numbers numbers_ = {};  // with a dictionary, the codes
-  std::unique_ptr<Values> dictionary_;
+  Numbers numbers_ = {};
+  int width_ = 0, scale_ = 0;  // of wide numbers, and the width of fixed text
+  bool nan_is_null_ = false, has_nulls_ = false;
+  std::optional<Encoded> encoded_;
+  std::unique_ptr<Values> inner_;
 };
 
 // `bounds(bag)` gives where a bag starts and ends in `values`.
-template <class Bounds>
-void read_lists(Column& column, const ArrowArray& lists, const Values& values, Bounds bounds) {
+template <class Lists, class Bounds>
+void read_lists(Column& column, const Lists& lists, int64_t count, const Values& values,
+                Bounds bounds) {
   const auto checked_bounds = [bounds, size = values.length()](int64_t bag) {
     const auto [start, end] = bounds(bag);
     if (start < 0 || start > end || end > size) throw ValueError("has invalid list offsets");
@@ -189,32 +282,63 @@ void read_lists(Column& column, const ArrowArray& lists, const Values& values, B
       *lengths++ = end - start;
     }
   };
-  for_each_run(Validity{lists}, 0, lists.length, add_bags, [&](int64_t) { column.add_null_bag(); });
+  for_each_run(lists, 0, count, add_bags, [&](int64_t) { column.add_null_bag(); });
   values.add(column, pending.first, pending.second);
 }
 
-void read_chunk(Column& column, const ArrowSchema& schema, const ArrowArray& array,
-                const std::shared_ptr<void>& owner) {
+bool holds_lists(const ArrowSchema& schema) {
   const std::string_view format = schema.format;
-  const bool has_offsets = format == "+l" || format == "+L";
-  const bool has_views = format == "+vl" || format == "+vL";
-  const bool has_one_length = format.substr(0, 3) == "+w:";
-  if (!has_offsets && !has_views && !has_one_length) {
-    return column.add_bag_for_each(Values(schema, array, owner), array.length);
-  }
-  column.nested = true;
-  const Values values(*schema.children[0], *array.children[0], owner);
-  if (has_one_length) {
+  return format == "+l" || format == "+L" || format == "+vl" || format == "+vL" ||
+         starts_with(format, "+w:");
+}
+
+// Calls `function(values, bounds)` with what `read_lists` needs of an array of lists.
+template <class Function>
+void with_lists(const Column& column, const ArrowSchema& schema, const ArrowArray& array,
+                const std::shared_ptr<void>& owner, Function function) {
+  const std::string_view format = schema.format;
+  const Values values(column, *schema.children[0], *array.children[0], owner);
+  if (starts_with(format, "+w:")) {
     const int64_t length = std::stoll(schema.format + 3);
-    return read_lists(column, array, values, [&](int64_t bag) {
+    return function(values, [&](int64_t bag) {
       return std::pair{(array.offset + bag) * length, (array.offset + bag + 1) * length};
     });
   }
-  const bool large = format.back() == 'L';
+  const bool has_views = format[1] == 'v', large = format.back() == 'L';
   const Sizes starts(array, 1, large), sizes(array, has_views ? 2 : 1, large);
-  read_lists(column, array, values, [=](int64_t bag) {
+  function(values, [=](int64_t bag) {
     return std::pair{starts[bag], has_views ? starts[bag] + sizes[bag] : starts[bag + 1]};
   });
+}
+
+// Which entries of an encoded array of lists are null.
+struct EncodedValidity {
+  const ArrowArray& array;
+  const Encoded& encoded;
+
+  bool has_nulls() const { return true; }
+  bool is_null(int64_t i) const {
+    return Validity{array}.is_null(i) || Validity{encoded.inner}.is_null(encoded.inner_index(i));
+  }
+};
+
+void read_chunk(Column& column, const ArrowSchema& schema, const ArrowArray& array,
+                const std::shared_ptr<void>& owner) {
+  const std::optional<Encoded> encoded = Encoded::of(schema, array);
+  if (!holds_lists(encoded ? encoded->inner_schema : schema)) {
+    return column.add_bag_for_each(Values(column, schema, array, owner), array.length);
+  }
+  column.nested = true;
+  if (!encoded) {
+    return with_lists(column, schema, array, owner, [&](const Values& values, auto bounds) {
+      read_lists(column, Validity{array}, array.length, values, bounds);
+    });
+  }
+  const auto read_encoded = [&](const Values& values, auto bounds) {
+    read_lists(column, EncodedValidity{array, *encoded}, array.length, values,
+               [&](int64_t bag) { return bounds(encoded->inner_index(bag)); });
+  };
+  with_lists(column, encoded->inner_schema, encoded->inner, owner, read_encoded);
 }
 
 // Calls `function(schema, array, owner)`.
@@ -250,7 +374,7 @@ void read_arrow(Column& column, py::handle array) {
 
 void read_arrow_as_bag(Column& column, py::handle array) {
   with_exported(array, [&](const auto&... parts) {
-    const Values values(parts...);
+    const Values values(column, parts...);
     column.add_bag(values, 0, values.length());
   });
 }

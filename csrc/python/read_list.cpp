@@ -1,6 +1,7 @@
 // Python's lists and tuples. pybind11's wrappers would cost more than the work for each entry.
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "core/message.h"
 #include "python/readers.h"
@@ -20,14 +21,40 @@ py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+constexpr const char* kTooLarge = "holds an integer of more than 64 bits";
+
+void add_integer(Column& column, PyObject* value) {
+  if (PyBool_Check(value) && !column.holds_weights()) {
+    throw TypeError("holds a bool, but must hold integers");
+  }
+  int overflow = 0;
+  const int64_t small = PyLong_AsLongLongAndOverflow(value, &overflow);
+  if (overflow == 0) return column.add_signed(small);
+  const uint64_t large = PyLong_AsUnsignedLongLong(value);
+  if (PyErr_Occurred()) {
+    PyErr_Clear();
+    throw ValueError(kTooLarge);
+  }
+  column.add_unsigned(large);
+}
+
+double to_double(PyObject* value) {
+  return PyFloat_AS_DOUBLE(checked(PyNumber_Float(value)).ptr());
+}
+
 class ListReader {
  public:
-  ListReader(Column& column, py::handle to_builtin) : column_(column), to_builtin_(to_builtin) {}
+  ListReader(Column& column, py::handle to_builtin, py::handle float_bytes_of)
+      : column_(column), to_builtin_(to_builtin), float_bytes_of_(float_bytes_of) {}
 
   void read(PyObject* list) {
     for_each(list, [&](PyObject* entry, int64_t) {
-      if (!try_entry(entry) && !try_entry(to_builtin_(py::handle(entry)).ptr())) refuse(entry);
+      if (!try_entry(entry)) convert(entry, [&](PyObject* builtin) { return try_entry(builtin); });
     });
+    // Only a list can hold both.
+    require(!column_.mixes_numbers_and_strings(),
+            "mixes numbers with strings, and 5 is hashed to another row than '5'. pandas reads a "
+            "long CSV file so, unless it is given dtype=str for the column");
     require(!(column_.nested && has_single_values_), "mixes bags with single values");
   }
 
@@ -40,14 +67,14 @@ class ListReader {
     }
   }
 
-  [[noreturn]] static void refuse(PyObject* value) {
-    throw ValueError(message("holds a ", Py_TYPE(value)->tp_name, " in place of a single value"));
-  }
-
-  // pandas marks a missing string or list with NaN. As a sample weight, NaN is a number.
-  bool is_null(PyObject* value) const {
-    return value == Py_None || (Py_IS_TYPE(value, &PyFloat_Type) && !column_.holds_weights() &&
-                                std::isnan(PyFloat_AS_DOUBLE(value)));
+  template <class Try>
+  [[gnu::noinline]] void convert(PyObject* unknown, Try try_builtin) {
+    PyObject* outer = std::exchange(converted_from_, unknown);
+    if (!try_builtin(to_builtin_(py::handle(unknown)).ptr())) {
+      throw ValueError(
+          message("holds a ", Py_TYPE(unknown)->tp_name, " in place of a single value"));
+    }
+    converted_from_ = outer;
   }
 
   bool try_entry(PyObject* entry) {
@@ -55,12 +82,11 @@ class ListReader {
     if (is_list(entry)) {
       column_.nested = true;
       for_each(entry, [&](PyObject* value, int64_t place) {
-        if (!try_value(value, place) && !try_value(to_builtin_(py::handle(value)).ptr(), place)) {
-          refuse(value);
-        }
+        if (try_value(value, place)) return;
+        convert(value, [&](PyObject* builtin) { return try_value(builtin, place); });
       });
     } else if (try_value(entry, 0)) {
-      has_single_values_ |= !is_null(entry);
+      has_single_values_ |= column_.size() > before;
     } else {
       return try_array(entry);
     }
@@ -83,38 +109,33 @@ class ListReader {
 
   bool try_value(PyObject* value, int64_t place) {
     if (PyLong_Check(value)) {
-      add_integer(value);
+      add_integer(column_, value);
     } else if (PyUnicode_Check(value)) {
       add_string(value);
-    } else if (is_null(value)) {
+    } else if (value == Py_None) {
       column_.add_null(place);
     } else if (PyFloat_Check(value)) {
-      column_.add_float(PyFloat_AS_DOUBLE(value));
+      const bool asks = converted_from_ != nullptr && !column_.holds_weights();
+      const int64_t bytes = asks ? float_bytes_of_(py::handle(converted_from_)).cast<int64_t>() : 8;
+      add_float(PyFloat_AS_DOUBLE(value), bytes, place);
     } else if (PyBytes_Check(value)) {
       column_.add_text({PyBytes_AS_STRING(value), static_cast<size_t>(PyBytes_GET_SIZE(value))});
     } else if (type_starts_with(value, "numpy.int") || type_starts_with(value, "numpy.uint")) {
-      add_integer(checked(PyNumber_Index(value)).ptr());
-    } else if (type_starts_with(value, "numpy.float")) {
-      column_.add_float(PyFloat_AS_DOUBLE(checked(PyNumber_Float(value)).ptr()));
+      add_integer(column_, checked(PyNumber_Index(value)).ptr());
+    } else if (type_starts_with(value, "numpy.float")) {  // float64 is one of Python's floats
+      add_float(to_double(value), type_starts_with(value, "numpy.float16") ? 2 : 4, place);
+    } else if (type_starts_with(value, "decimal.Decimal")) {
+      const bool is_null = column_.nan_is_null() && std::isnan(to_double(value));
+      is_null ? column_.add_null(place) : add_decimal(column_, value);
     } else {
       return false;
     }
     return true;
   }
 
-  void add_integer(PyObject* value) {
-    if (PyBool_Check(value) && !column_.holds_weights()) {
-      throw TypeError("holds a bool, but must hold integers");
-    }
-    int overflow = 0;
-    const int64_t small = PyLong_AsLongLongAndOverflow(value, &overflow);
-    if (overflow == 0) return column_.add_signed(small);
-    const uint64_t large = PyLong_AsUnsignedLongLong(value);
-    if (PyErr_Occurred()) {
-      PyErr_Clear();
-      throw ValueError("holds an integer of more than 64 bits");
-    }
-    column_.add_unsigned(large);
+  void add_float(double value, int64_t bytes, int64_t place) {
+    if (column_.nan_is_null() && std::isnan(value)) return column_.add_null(place);
+    column_.add_float(value, bytes);
   }
 
   void add_string(PyObject* value) {
@@ -125,15 +146,28 @@ class ListReader {
   }
 
   Column& column_;
-  py::handle to_builtin_;
+  py::handle to_builtin_, float_bytes_of_;
+  PyObject* converted_from_ = nullptr;
   bool has_single_values_ = false;
 };
 
 }  // namespace
 
-void read_list(Column& column, py::handle list, py::handle to_builtin) {
+void read_list(Column& column, py::handle list, py::handle to_builtin, py::handle float_bytes_of) {
   if (!is_list(list.ptr())) throw TypeError("is not a list");
-  ListReader(column, to_builtin).read(list.ptr());
+  ListReader(column, to_builtin, float_bytes_of).read(list.ptr());
+}
+
+void add_decimal(Column& column, py::handle decimal) {
+  const double rounded = to_double(decimal.ptr());
+  if (column.holds_weights()) return column.add_float(rounded, 8);
+  require(std::abs(rounded) < 1e20, kTooLarge);  // before 1e999999 is written out
+  const py::object whole = checked(PyNumber_Long(decimal.ptr()));
+  if (!whole.equal(decimal)) {
+    throw TypeError(
+        message("holds ", std::string(py::str(decimal)), ", which is not a whole number"));
+  }
+  add_integer(column, whole.ptr());
 }
 
 }  // namespace dense_emb

@@ -10,7 +10,11 @@ namespace dense_emb {
 namespace py = pybind11;
 
 // A list or tuple, of values or of bags. `to_builtin` is called for an entry of any unknown type.
-void read_list(Column& column, py::handle list, py::handle to_builtin);
+// If that gives floats as ids, `float_bytes_of` is asked how wide they were in the entry.
+void read_list(Column& column, py::handle list, py::handle to_builtin, py::handle float_bytes_of);
+
+// A `decimal.Decimal`.
+void add_decimal(Column& column, py::handle decimal);
 
 // A 1-D or 2-D buffer. `mask` is None, or a buffer of the same shape that is true at each null.
 // These two return false, having added nothing, unless the buffer holds numbers or strings.

@@ -1,12 +1,14 @@
 """Reads one feature's ids or sample weights, in any of the forms that `pack` takes.
 
 Tensors are read with torch's operators, and so keep their device and gradient. All else is read by
-csrc/python into a `Column`. NumPy and pandas are used only if the caller has imported them.
+csrc/python into a `Column`. NumPy, pandas and Polars are used only if the caller has imported them.
 """
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import torch
 from torch import Tensor
@@ -17,7 +19,8 @@ from dense_emb._ops.layout import NO_PADDING
 MAX_COUNT = 2**31 - 1  # of ids, and of bags
 _FORMS = (
     "pack takes a list of values or of bags; a 1-D or 2-D tensor or NumPy array; a jagged nested "
-    "tensor; a pandas Series or an Arrow array, of values or of lists; or (values, lengths)"
+    "tensor; a pandas or Polars Series or an Arrow array, of values or of lists; or "
+    "(values, lengths)"
 )
 _UNSIGNED_DTYPES = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, *_UNSIGNED_DTYPES)
@@ -212,7 +215,7 @@ def _read_column(form: Any, target: Target) -> Column:
     column = Column(*target)
     numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
     if isinstance(form, list | tuple):
-        column.read_list(form, _to_builtin)
+        column.read_list(form, _to_builtin, _float_bytes_of)
     elif numpy and isinstance(form, numpy.ndarray):
         if type(form) is not numpy.ndarray and isinstance(form, numpy.ma.MaskedArray):
             _read_numpy(column, form.data, numpy.ma.getmaskarray(form))
@@ -227,14 +230,22 @@ def _read_column(form: Any, target: Target) -> Column:
         _read_pandas(column, form)
     elif hasattr(form, "columns"):
         raise ValueError("is a whole table. Pass one of its columns")
+    elif (polars := sys.modules.get("polars")) and _holds_objects(form, polars):
+        column.read_list(form.to_list(), _to_builtin, _float_bytes_of)
     elif hasattr(form, "__arrow_c_array__") or hasattr(form, "__arrow_c_stream__"):
         column.read_arrow(form)
     elif isinstance(form, Sequence) and not _is_text(form):
         _require_within_limit(len(form))
-        column.read_list(list(form), _to_builtin)
+        if not column.read_array(form, None):
+            column.read_list(list(form), _to_builtin, _float_bytes_of)
     else:
         raise ValueError("is not a sequence of bags")
     return column
+
+
+def _holds_objects(form: Any, polars: Any) -> bool:
+    """Through Arrow, Polars gives the addresses of Python objects as if they were bytes."""
+    return isinstance(form, polars.Series) and form.dtype == polars.Object
 
 
 def _read_numpy(column: Column, array: Any, nulls: Any) -> None:
@@ -248,7 +259,7 @@ def _read_numpy(column: Column, array: Any, nulls: Any) -> None:
     entries = _to_builtin(
         array if nulls is None else sys.modules["numpy"].ma.array(array, mask=nulls)
     )
-    column.read_list(entries, _to_builtin)
+    column.read_list(entries, _to_builtin, _float_bytes_of)
 
 
 def _read_pandas(column: Column, array: Any) -> None:
@@ -274,12 +285,27 @@ def _to_builtin(entry: Any) -> Any:
                 "holds a tensor that needs a gradient, so all bags must be 1-D tensors"
             )
         return entry.tolist()
+    if isinstance(entry, UUID):
+        return entry.bytes
     if type(entry).__name__ == "NAType":  # pandas.NA
         return None
     if getattr(getattr(entry, "dtype", None), "kind", None) in ("m", "M", "V"):
         # `tolist` would pass some dates off as integers, and records as bags.
         raise TypeError(f"holds {entry.dtype}, which is neither a number nor a string")
-    for method in "tolist", "to_pylist", "as_py":
+    for method in "tolist", "to_pylist", "to_list", "as_py":
         if hasattr(entry, method):
-            return getattr(entry, method)()
+            value = getattr(entry, method)()
+            return value.bytes if isinstance(value, UUID) else value
     return list(entry) if isinstance(entry, Sequence) and not _is_text(entry) else entry
+
+
+def _float_bytes_of(entry: Any) -> int:
+    """How wide the floats of `entry` are. `_to_builtin` widens them, which hides a rounded id."""
+    if isinstance(entry, Tensor):
+        _integers(entry.flatten())  # which refuses them
+    kinds = [getattr(entry, name, "") for name in ("dtype", "type", "typecode", "format")]
+    kinds.append(getattr(getattr(kinds[0], "categories", None), "dtype", ""))
+    names = " ".join(map(str, kinds)).lower()
+    if re.search(r"\b(float16|halffloat|f2)\b", names):
+        return 2
+    return 4 if re.search(r"\b(float32|float|f4|f)\b", names) else 8

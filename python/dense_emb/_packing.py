@@ -1,7 +1,9 @@
 """Turns ids given by feature into a lookup's flat arguments."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +42,21 @@ class Batch(NamedTuple):
         return Batch(*(function(part) if isinstance(part, Tensor) else part for part in self))  # type: ignore[arg-type]
 
 
+def _refuse_dispatch(self: Batch, indices: Any = None, *others: Any, **named: Any) -> None:
+    # Before it cuts a batch, Accelerate rebuilds it with its own descriptions of the tensors.
+    if type(indices).__name__ == "TensorInformation":
+        raise TypeError(
+            "Accelerate would cut each tensor of this dense_emb.Batch as if it had a row for each "
+            "sample, and so lose bags. Pass dataloader_config=DataLoaderConfiguration("
+            "dispatch_batches=False) to the Accelerator"
+        )
+
+
+# Not in the class, where NamedTuple forbids it, nor in a subclass, which torch.compile would not
+# take for a named tuple.
+Batch.__init__ = _refuse_dispatch  # type: ignore[assignment, method-assign]
+
+
 @dataclass(frozen=True)
 class Packer:
     """`EmbeddingBags.pack`. It holds no table, so it is cheap to send to a DataLoader worker."""
@@ -58,9 +75,10 @@ class Packer:
 
         Args:
             ids: for each feature, its bags: a list of lists, arrays or 1-D tensors; a
-                `[batch, length]` tensor or array; a jagged nested tensor; a pandas Series or an
-                Arrow array of lists; or `(values, lengths)`. Anything flat, of shape `[batch]`, has
-                one id a bag. None or a null is an empty bag, and inside a bag is left out.
+                `[batch, length]` tensor or array; a jagged nested tensor; a pandas or Polars
+                Series or an Arrow array of lists; or `(values, lengths)`. Anything flat, of shape
+                `[batch]`, has one id a bag. None, NaN or a null is an empty bag, and inside a bag
+                is left out.
             per_sample_weights: by feature, in the same forms. A feature without them gets 1.
             variable_batch: lets the features have different batch sizes; the output is then 1-D.
 
@@ -74,6 +92,9 @@ class Packer:
         bags = {
             name: read(ids[name], targets.get(name, IDS), "ids", name) for name in self.features
         }
+        for name in targets:
+            if isinstance(column := bags[name], Column) and column.holds_empty_string:
+                self._warn_of_empty_string(name)
         given = {name: read(weights[name], WEIGHTS, "per_sample_weights", name) for name in weights}
         device = _one_device([*bags.values(), *given.values()])
 
@@ -92,6 +113,20 @@ class Packer:
         indices, offsets = _join(list(bags.values()), device)
         packed_weights = _join_weights(given, bags, device) if given else None
         return Batch(indices, offsets, packed_weights, sizes if variable_batch else None)
+
+    @cached_property
+    def _warned_features(self) -> set[str]:
+        return set()
+
+    def _warn_of_empty_string(self, feature: str) -> None:
+        if feature not in self._warned_features:
+            warnings.warn(
+                f"ids[{feature!r}] holds an empty string, which is hashed like any other id. If it "
+                "is a blank cell of a CSV file, pandas and Polars read a null there, which is an "
+                "empty bag. pyarrow does so with ConvertOptions(strings_can_be_null=True)",
+                stacklevel=3,
+            )
+            self._warned_features.add(feature)
 
     def _check_names(self, ids: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
         if not isinstance(ids, Mapping) or not isinstance(weights, Mapping):

@@ -25,10 +25,11 @@ def documented_vectors():
     return [tuple(map(ast.literal_eval, vector)) for vector in vectors]
 
 
+@pytest.mark.filterwarnings("ignore:.*holds an empty string")
 def test_the_documented_rows():
-    ids, _, rows, rows_with_padding = zip(*documented_vectors(), strict=True)
-    assert rows_of(ids, 1000) == list(rows)
-    assert rows_of(ids, 1000, padding_idx=0) == list(rows_with_padding)
+    for id_, _, row, row_with_padding in documented_vectors():
+        assert rows_of([id_], 1000) == [row]
+        assert rows_of([id_], 1000, padding_idx=0) == [row_with_padding]
 
 
 def test_the_documented_hashes_are_those_of_the_reference_library():

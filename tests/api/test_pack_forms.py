@@ -14,6 +14,8 @@ pd = pytest.importorskip("pandas")
 pa = pytest.importorskip("pyarrow")
 xxhash = pytest.importorskip("xxhash")
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*holds an empty string")
+
 ROWS = 2**31 - 1
 INTEGER_DTYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
@@ -340,11 +342,9 @@ def test_nan_among_sample_weights_is_a_weight():
 DATES = np.array(["2020-01-01"], "datetime64[ns]")
 HUGE = np.broadcast_to(np.int8(1), 2**31)
 REFUSED = {
-    "floats": (np.array([1.0]), TypeError, r"ndarray of float64\) holds floats"),
-    "missing-as-nan": (pd.Series([1, None]), TypeError, "Series of float64.*'Int64'"),
-    "missing-as-nan-in-a-list": ([1.0, np.nan], TypeError, "floats.*'Int64'"),
-    "arrow-floats": (pa.array([[1.0]]), TypeError, "list<item: double>.*floats"),
-    "float-bag": ([np.array([1]), np.array([1.0])], TypeError, "floats"),
+    "fractions": (np.array([1.5]), TypeError, r"ndarray of float64\) holds floats"),
+    "rounded": (pd.Series([2**53 + 1, None]), TypeError, "Series of float64.*'Int64'"),
+    "arrow-fractions": (pa.array([[1.5]]), TypeError, "list<item: double>.*floats"),
     "bools": (np.array([True]), TypeError, "bool"),
     "arrow-bools": (pa.array([True]), TypeError, "bool.*neither numbers nor strings"),
     "complex": (np.array([1j]), ValueError, "complex"),
