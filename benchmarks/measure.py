@@ -13,6 +13,7 @@ import dense_emb
 from .contenders import Call, Contender, Unsupported
 from .floor import Bandwidth, least_traffic
 from .inputs import Batch, make_batches, make_weights, split_tables
+from .loss import backward, fresh
 from .memory import peak_bytes, release_caches
 from .reference import TOLERANCE, expected_results, worst_error
 from .timing import Step, Stopwatch
@@ -171,7 +172,7 @@ def make_step(contender: Contender, calls: list[Call], phase: str) -> Step:
 
     def train(turn: int) -> None:
         call = calls[turn % len(calls)]
-        torch.autograd.backward(contender.forward(call), call.output_gradients)
+        backward(contender.forward(call), fresh(call.output_gradients))
         if optimizer:
             optimizer.step()
         contender.drop_gradients(call)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 import dense_emb
 
 from .inputs import Batch, make_batches, make_weights, split_tables
+from .loss import backward, fresh
 from .measure import batch_count
 from .options import positive
 from .reference import TOLERANCE
@@ -54,7 +55,7 @@ class Model:
 
     def training(self, update: Callable[[], object] = lambda: None) -> Step:
         def step(turn: int) -> None:
-            torch.autograd.backward(self.forward(turn), self.gradients)
+            backward(self.forward(turn), fresh(self.gradients))
             update()
             for weight in self.weights:
                 weight.grad = None
@@ -81,7 +82,7 @@ def measure(workload: Workload, stopwatch: Stopwatch) -> list[dict[str, float]]:
         model.check()
     with torch.no_grad():
         forward = stopwatch.medians({"ours": ours.forward, "torch": torchs.forward})
-    backward = stopwatch.medians({"ours": ours.training(), "torch": torchs.training()})
+    dense = stopwatch.medians({"ours": ours.training(), "torch": torchs.training()})
     for module in torchs.modules:
         module.sparse = True
     step = stopwatch.medians(
@@ -91,7 +92,7 @@ def measure(workload: Workload, stopwatch: Stopwatch) -> list[dict[str, float]]:
         }
     )
     dense_emb.check_errors()
-    return [forward, backward, step]
+    return [forward, dense, step]
 
 
 def main() -> None:

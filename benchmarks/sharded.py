@@ -24,6 +24,7 @@ from torchrec.distributed.types import ShardingPlan
 import dense_emb.torchrec
 
 from .inputs import join_inputs, join_outputs, make_batches
+from .loss import backward, fresh
 from .options import positive
 from .report import describe_machine
 from .training import EPS, LR
@@ -75,7 +76,7 @@ class Trainer:
         return self.model(torchrec.KeyedJaggedTensor(self.keys, ids, lengths=lengths)).wait()
 
     def step(self, sample: Sample) -> None:
-        self.forward(sample).values().backward(sample[2])
+        backward([self.forward(sample).values()], fresh([sample[2]]))
 
     def output_after_a_step(self, sample: Sample) -> Tensor:
         """By key, since the contenders order their columns differently."""

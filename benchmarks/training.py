@@ -16,6 +16,7 @@ from dense_emb import optim
 from .contenders import Contender, DenseEmb, Fbgemm, FusedFbgemm, TorchLoop, Unsupported
 from .floor import Bandwidth, least_update_traffic
 from .inputs import Batch, make_batches, make_weights
+from .loss import backward, fresh
 from .measure import (
     HALF_PRECISION_PEER_TOLERANCE,
     Measurement,
@@ -89,7 +90,7 @@ class Trainer:
 
     def step(self, turn: int, max_norm: float | None = None) -> None:
         call = self.calls[turn % len(self.calls)]
-        torch.autograd.backward(self.contender.forward(call), call.output_gradients)
+        backward(self.contender.forward(call), fresh(call.output_gradients))
         if max_norm is not None:
             nn.utils.clip_grad_norm_(self.contender.parameters, max_norm)
         if self.optimizer:
