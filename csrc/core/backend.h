@@ -54,8 +54,13 @@ struct OptimizerStep {
 struct GradientNorms {
   enum Order : int32_t { kOne, kTwo, kInfinity };
 
+  // Floats within this factor of 1 can be squared and summed. Any others can after they have been
+  // multiplied or divided by kRescale.
+  static constexpr float kSafeRange = 0x1p40f;
+  static constexpr float kRescale = 0x1p90f;
+
   Order order;
-  float* norms;  // one for each table
+  double* norms;  // one for each table
 };
 
 // Where each finished row of a table gradient goes.

@@ -17,9 +17,9 @@ enum class Rule : int32_t { kSgd, kAdagrad, kRowwiseAdagrad, kSparseAdam };
 struct TableUpdate {
   // Contiguous. Adagrad: the sums, [rows, width]. Row-wise: the sums, [rows]. Adam: both averages.
   float* state[2];
-  int64_t* step;                // the steps so far, to which the back end adds this one
-  const float* gradient_scale;  // multiplies the summed gradient; or null
-  const float* lr_in_memory;    // takes the place of `lr`; or null
+  int64_t* step;                 // the steps so far, to which the back end adds this one
+  const double* gradient_scale;  // multiplies the summed gradient; or null
+  const float* lr_in_memory;     // takes the place of `lr`; or null
   double lr;
   double lr_decay;
   double beta1;
@@ -36,6 +36,8 @@ struct TableUpdate {
 
 // What one step needs of a TableUpdate, the same for all rows.
 struct StepFactors {
+  // The scale is the product of these two. The first is 1, unless no float can hold the scale.
+  float gradient_prescale;
   float gradient_scale;
   float weight_decay;  // of the weight, added to the gradient
   float weight_scale;  // decoupled decay
@@ -72,7 +74,11 @@ static constexpr StepFactors begin_step(Rule rule, const TableUpdate& table, con
   const bool decoupled = table.decoupled_weight_decay;
   const uint32_t seed_key =
       mix_bits(mix_bits<uint32_t>(table.seed >> 32) + static_cast<uint32_t>(table.seed));
-  return {table.gradient_scale ? *table.gradient_scale : 1,
+  const double scale = table.gradient_scale ? *table.gradient_scale : 1;
+  const double size = scale < 0 ? -scale : scale;
+  const double prescale = size > 0x1.fffffep127 ? 0x1p126 : size < 0x1p-126 ? 0x1p-126 : 1;
+  return {static_cast<float>(prescale),
+          static_cast<float>(scale / prescale),
           static_cast<float>(decoupled ? 0 : table.weight_decay),
           static_cast<float>(decoupled ? 1 - lr * table.weight_decay : 1),
           static_cast<float>(step_size),
@@ -83,11 +89,16 @@ static constexpr StepFactors begin_step(Rule rule, const TableUpdate& table, con
 }
 
 // A row is updated in this order:
-//   1. Its summed gradient is multiplied by `gradient_scale`. If that gives all zeros, it is left
-//   alone.
+//   1. `scaled`, in each column of its summed gradient. If that gives all zeros, it is left alone.
 //   2. `with_weight_decay`, in each column.
 //   3. For the row-wise rule only, `rowwise_step_size`.
 //   4. `updated_weight`, in each column; and for a 16-bit table, `rounded_stochastically`.
+
+// The power of two comes first: it is exact, unless the result is out of range too.
+template <class Float>
+static constexpr Float scaled(const StepFactors& factors, Float sum) {
+  return factors.gradient_scale * (factors.gradient_prescale * sum);
+}
 
 template <class Float>
 static constexpr Float with_weight_decay(const StepFactors& factors, Float gradient, Float weight) {

@@ -22,13 +22,6 @@ DE_INLINE Floats<N> magnitudes(Floats<N> values) {
   return bit_cast<Floats<N>>(bit_cast<Bits<N>>(values) & 0x7fffffffu);
 }
 
-DE_INLINE float sum_of_magnitudes(const float* sums, int64_t count, float scale) {
-  return sum_columns<DType::kFloat32>(format_of_sums(count), [&](auto lanes, int64_t column) {
-    constexpr int N = decltype(lanes)::kCount;
-    return magnitudes<N>(scale * read<Floats<N>>(sums + column));
-  });
-}
-
 // Follows the order that core/update.h gives. It holds copies, which no store can change.
 template <Rule kRule, DType kDType>
 class RowUpdates {
@@ -64,13 +57,17 @@ class RowUpdates {
   static constexpr bool kIsRowwise = kRule == Rule::kRowwiseAdagrad;
 
   DE_INLINE bool is_all_zeros(const float* sums) const {
-    const float scale = factors_.gradient_scale;
-    return DE_UNLIKELY(scale * sums[0] == 0) && sum_of_magnitudes(sums, format_.width, scale) == 0;
+    if (DE_LIKELY(scaled(factors_, sums[0]) != 0)) return false;
+    return 0 == sum_columns<DType::kFloat32>(
+                    format_of_sums(format_.width), [&](auto lanes, int64_t column) {
+                      constexpr int N = decltype(lanes)::kCount;
+                      return magnitudes<N>(scaled(factors_, read<Floats<N>>(sums + column)));
+                    });
   }
 
   template <int N>
   DE_INLINE Floats<N> gradient(const float* sums, const char* weights, int64_t column) const {
-    return with_weight_decay(factors_, factors_.gradient_scale * read<Floats<N>>(sums + column),
+    return with_weight_decay(factors_, scaled(factors_, read<Floats<N>>(sums + column)),
                              load<kDType, N>(weights + column * format_.column_stride));
   }
 
@@ -115,8 +112,12 @@ template <Rule kRule, DType kDType>
 __attribute__((flatten)) void update_rows(RowConsumer& consumer, const SummedRows& rows) {
   const auto& updater = static_cast<const RowUpdater&>(consumer);
   StepFactors factors = updater.factors;
-  if (factors.weight_decay != 0) return RowUpdates<kRule, kDType>(updater, factors).apply(rows);
-  factors.weight_decay = 0;  // so that the compiler drops the test from the loops
+  if (factors.weight_decay != 0 || factors.gradient_prescale != 1) {
+    return RowUpdates<kRule, kDType>(updater, factors).apply(rows);
+  }
+  // So that the compiler drops both from the loops.
+  factors.weight_decay = 0;
+  factors.gradient_prescale = 1;
   RowUpdates<kRule, kDType>(updater, factors).apply(rows);
 }
 
@@ -131,16 +132,24 @@ RowConsumer::Take updater(Rule rule, DType table_dtype) {
   return take;
 }
 
-__attribute__((flatten)) void add_magnitudes(RowConsumer& norm, const SummedRows& rows) {
-  static_cast<RowNorm&>(norm).total += sum_of_magnitudes(rows.sums, extent(norm, rows), 1);
-}
-
-__attribute__((flatten)) void add_squares(RowConsumer& norm, const SummedRows& rows) {
-  static_cast<RowNorm&>(norm).total += sum_columns<DType::kFloat32>(
-      format_of_sums(extent(norm, rows)), [&](auto lanes, int64_t column) {
-        const auto values = read<Floats<decltype(lanes)::kCount>>(rows.sums + column);
-        return values * values;
-      });
+// Adds the rows' magnitudes, or their squares. It sums them again if a float was too narrow.
+template <int kPower>
+__attribute__((flatten)) void add_powers(RowConsumer& norm, const SummedRows& rows) {
+  const auto sum_with = [&](float factor) {
+    const float sum = sum_columns<DType::kFloat32>(
+        format_of_sums(extent(norm, rows)), [&](auto lanes, int64_t column) {
+          constexpr int N = decltype(lanes)::kCount;
+          const Floats<N> values = factor * read<Floats<N>>(rows.sums + column);
+          return kPower == 2 ? values * values : magnitudes<N>(values);
+        });
+    return sum / power(factor, kPower);
+  };
+  double sum = sum_with(1);
+  const bool overflowed = __builtin_isinf(sum);
+  if (DE_UNLIKELY(overflowed || sum < power(1 / GradientNorms::kSafeRange, 2))) {
+    sum = sum_with(overflowed ? 1 / GradientNorms::kRescale : GradientNorms::kRescale);
+  }
+  static_cast<RowNorm&>(norm).total += sum;
 }
 
 // Magnitudes are in the order of their bits, with NaN above infinity.
@@ -167,8 +176,8 @@ __attribute__((flatten)) void keep_largest(RowConsumer& norm, const SummedRows& 
 }
 
 RowConsumer::Take norm(GradientNorms::Order order) {
-  return order == GradientNorms::kOne   ? add_magnitudes
-         : order == GradientNorms::kTwo ? add_squares
+  return order == GradientNorms::kOne   ? add_powers<1>
+         : order == GradientNorms::kTwo ? add_powers<2>
                                         : keep_largest;
 }
 

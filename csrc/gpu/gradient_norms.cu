@@ -1,6 +1,5 @@
 // Each table's norm, from the measures of its rows, which are added in a fixed order.
-#include "gpu/groups.h"
-#include "gpu/table_gradient.h"
+#include "gpu/sum_runs.h"
 
 namespace dense_emb::gpu {
 namespace {
@@ -10,9 +9,53 @@ constexpr int64_t kEntriesPerPart = 16 * kBlockSize;
 constexpr int64_t kMostParts = 256;
 constexpr int64_t kMostBlocks = 8192;
 
+// A measure is a sum of squares or of magnitudes, or the largest magnitude.
+template <class Number>
+DE_DEVICE Number combine_measures(GradientNorms::Order order, Number a, Number b) {
+  if (order != GradientNorms::kInfinity) return a + b;
+  return a != a || a > b ? a : b;
+}
+
+// The destination of the rows. Many cards are slow with doubles, so a tile is brought into range
+// and measured in floats.
+struct MeasureRows {
+  static constexpr int most_columns(bool uses_max) { return gpu::most_columns(uses_max); }
+  static constexpr bool kZeroesUnusedRows = false;
+
+  GradientNorms::Order order;
+  double* measures;  // by entry. One of each run holds its row's, and the others stay zeros
+
+  DE_DEVICE bool wants_table(int32_t) const { return true; }
+  DE_DEVICE void begin_table(int32_t) const {}
+  DE_DEVICE void prefetch_row(uint32_t, uint32_t) const {}
+
+  template <int V>
+  DE_DEVICE void finish_row(const KeyedTable&, const RowPart& part, float (&gradient)[V]) const {
+    constexpr float kRange = GradientNorms::kSafeRange, kRescale = GradientNorms::kRescale;
+    const auto combine = [&](auto a, auto b) { return combine_measures(order, a, b); };
+    const bool squares = order == GradientNorms::kTwo;
+    float largest = 0, value = 0;
+    DE_UNROLL
+    for (int v = 0; v < V; ++v) largest = fmaxf(largest, fabsf(gradient[v]));
+    const bool is_huge = any_in(part.lanes, largest > kRange);
+    const bool is_tiny = !any_in(part.lanes, largest >= 1 / kRange);
+    DE_UNROLL
+    for (int v = 0; v < V; ++v) {
+      const float size = fabsf(gradient[v]) * (is_huge ? 1 / kRescale : is_tiny ? kRescale : 1);
+      value = combine(value, squares ? size * size : size);
+    }
+    value = combine_lanes(part.lanes, value, combine);
+    if (!is_first_of(part.lanes)) return;
+    const double undo = is_huge ? kRescale : is_tiny ? 1 / kRescale : 1;
+    double own = value * undo;
+    if (squares) own *= undo;
+    store(measures + part.entry, combine(load(measures + part.entry), own));  // with earlier tiles
+  }
+};
+
 struct Total {
   GradientNorms::Order order;
-  float value;
+  double value;
 
   DE_DEVICE void merge(const Total& other) { value = combine_measures(order, value, other.value); }
 };
@@ -25,10 +68,10 @@ struct AddMeasures {
 
   Descriptors<KeyedTable> tables;
   SortedIds sorted;
-  const RowMeasure* measures;
+  const double* measures;
   GradientNorms::Order order;
   int32_t parts;
-  float* totals;
+  double* totals;
 
   DE_DEVICE void operator()(int64_t block) const {
     const KeyedTable table = tables[block / parts];
@@ -38,7 +81,7 @@ struct AddMeasures {
     const int64_t end = first + size * (part + 1) / parts;
     Total total = {order, 0};
     for (int64_t i = first + size * part / parts + thread_index(); i < end; i += kBlockSize) {
-      total.merge({order, load(&measures[i].value)});
+      total.merge({order, load(measures + i)});
     }
     merge_groups(Groups::for_row(1), kBlockSize, total, shared<Scratch>());
     if (thread_index() == 0) store(totals + block, total.value);
@@ -47,7 +90,7 @@ struct AddMeasures {
 
 // A thread for each table.
 struct FinishNorms {
-  const float* totals;
+  const double* totals;
   int32_t tables;
   int32_t parts;
   GradientNorms result;
@@ -55,11 +98,11 @@ struct FinishNorms {
   DE_DEVICE void operator()(int64_t block) const {
     const int64_t table = global_thread(block);
     if (table >= tables) return;
-    float total = 0;
+    double total = 0;
     for (int32_t part = 0; part < parts; ++part) {
       total = combine_measures(result.order, total, load(totals + table * parts + part));
     }
-    store(result.norms + table, result.order == GradientNorms::kTwo ? sqrtf(total) : total);
+    store(result.norms + table, result.order == GradientNorms::kTwo ? sqrt(total) : total);
   }
 };
 
@@ -69,12 +112,14 @@ void launch_gradient_norms(const Lookup& lookup, const GradientSources& sources,
                            const GradientNorms& norms, Context& context) {
   const int32_t tables = sources.tables.count;
   if (sources.sorted.count == 0) {
-    return fill_zero(norms.norms, tables * sizeof(float), context.stream);
+    return fill_zero(norms.norms, tables * sizeof(double), context.stream);
   }
-  const RowMeasure* const measures = measure_rows(lookup, sources, norms.order, context);
+  double* const measures = context.workspace<double>(sources.sorted.count);
+  fill_zero(measures, sources.sorted.count * sizeof(double), context.stream);
+  RunSummer<MeasureRows>(lookup, sources, context).send_rows_to({norms.order, measures});
   const auto parts = static_cast<int32_t>(std::min({ceil_div(sources.sorted.count, kEntriesPerPart),
                                                     kMostParts, ceil_div(kMostBlocks, tables)}));
-  float* const totals = context.workspace<float>(int64_t{tables} * parts);
+  double* const totals = context.workspace<double>(int64_t{tables} * parts);
   launch(AddMeasures{sources.tables, sources.sorted, measures, norms.order, parts, totals},
          int64_t{tables} * parts, context);
   launch(FinishNorms{totals, tables, parts, norms}, blocks_for(tables), context);

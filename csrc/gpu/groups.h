@@ -56,6 +56,25 @@ struct Groups {
   }
 };
 
+DE_DEVICE bool is_first_of(Lanes lanes) { return thread_index() % warp_width() == lanes.first; }
+
+DE_DEVICE float shuffle_float(Lanes lanes, float value, int lane) {
+  return same_bits<float>(shuffle_in(lanes, same_bits<uint32_t>(value), lane));
+}
+
+// Those lanes alone call it, and the first of them gets the result.
+template <class Combine>
+DE_DEVICE float combine_lanes(Lanes lanes, float value, const Combine& combine) {
+  const int lane = thread_index() % warp_width();
+  DE_NO_UNROLL
+  for (int distance = 1; distance < lanes.count; distance *= 2) {
+    const bool exists = lane + distance < lanes.first + lanes.count;
+    const float later = shuffle_float(lanes, value, exists ? lane + distance : lane);
+    if (exists) value = combine(value, later);
+  }
+  return value;
+}
+
 // Merges the reducers of the first `count` groups, pairwise, into group 0's, by way of `scratch` in
 // shared memory. The whole block must call it.
 template <class Reducer, class Scratch>

@@ -72,22 +72,6 @@ void launch_update_rows(const Lookup& lookup, const std::vector<KeyedTable>& tab
                         const GradientSources& sources, const OptimizerStep& step,
                         Context& context);
 
-// What is known of a row of the gradient, once all its columns are summed.
-struct alignas(8) RowMeasure {
-  float value;       // the sum of its squares or magnitudes, or its largest magnitude
-  uint32_t is_used;  // it is not all zeros
-};
-
-// Returns an array with a place for each sorted id. One of each run holds its row's measure for a
-// norm of that order, and the others are zeros.
-const RowMeasure* measure_rows(const Lookup& lookup, const GradientSources& sources,
-                               GradientNorms::Order order, Context& context);
-
-DE_DEVICE float combine_measures(GradientNorms::Order order, float a, float b) {
-  if (order != GradientNorms::kInfinity) return a + b;
-  return a != a || a > b ? a : b;
-}
-
 void launch_gradient_norms(const Lookup& lookup, const GradientSources& sources,
                            const GradientNorms& norms, Context& context);
 

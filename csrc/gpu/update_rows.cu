@@ -1,4 +1,4 @@
-// The destination of rows that update their table, or that are only measured.
+// The destination of rows that update their table.
 //
 // An update needs to know the whole row: whether it is all zeros, and for the row-wise rule its
 // squares. One group holds a narrow row at once. Wide rows are summed twice, first to be measured.
@@ -23,6 +23,12 @@ struct SteppedTable {
   // Whole words, since a copy of padding would count as a read of uninitialised memory.
   uint32_t stochastic_rounding;
   uint32_t is_wide;
+};
+
+// What an update knows of a row of the gradient, once all its columns are summed.
+struct alignas(8) RowMeasure {
+  float value;       // the sum of its squares
+  uint32_t is_used;  // it is not all zeros
 };
 
 struct SquareRoot {
@@ -60,21 +66,20 @@ struct UpdateRows {
   static constexpr int most_columns(bool uses_max) { return uses_max ? 2 : 4; }
   static constexpr bool kZeroesUnusedRows = false;
 
-  enum Pass : int32_t { kMeasureGradient, kMeasureWideRows, kUpdate };
+  enum Pass : int32_t { kMeasureWideRows, kUpdate };
 
   Pass pass;
-  GradientNorms::Order order;
   Rule rule;
   DType dtype;
-  const SteppedTable* tables;  // null to measure the gradient
-  RowMeasure* measures;        // by entry. The row-wise rule replaces the value by the step size
+  const SteppedTable* tables;
+  RowMeasure* measures;  // by entry. The row-wise rule replaces the value by the step size
 
   DE_DEVICE bool wants_table(int32_t number) const {
     return pass != kMeasureWideRows || load(&tables[number].is_wide);
   }
 
   DE_DEVICE void begin_table(int32_t number) const {
-    if (tables) shared<SteppedTable>() = load(tables + number);
+    shared<SteppedTable>() = load(tables + number);
   }
 
   DE_DEVICE void prefetch_row(uint32_t row, uint32_t column) const {
@@ -90,32 +95,28 @@ struct UpdateRows {
     const SteppedTable& stepped = shared<SteppedTable>();
     float weights[V] = {};
     bool is_used = false;
-    if (pass == kUpdate || (pass == kMeasureWideRows && stepped.factors.weight_decay != 0)) {
+    if (pass == kUpdate || stepped.factors.weight_decay != 0) {
       load_values(weights_at(part.row, part.column), dtype, weights);
     }
-    if (pass != kMeasureGradient) {
-      DE_UNROLL
-      for (int v = 0; v < V; ++v) {
-        gradient[v] *= stepped.factors.gradient_scale;
-        is_used |= gradient[v] != 0;
-        gradient[v] = with_weight_decay(stepped.factors, gradient[v], weights[v]);
-      }
+    DE_UNROLL
+    for (int v = 0; v < V; ++v) {
+      gradient[v] = scaled(stepped.factors, gradient[v]);
+      is_used |= gradient[v] != 0;
+      gradient[v] = with_weight_decay(stepped.factors, gradient[v], weights[v]);
     }
 
     const bool was_measured = pass == kUpdate && stepped.is_wide;
-    const bool is_first_lane = thread_index() % warp_width() == part.lanes.first;
+    const bool is_first_lane = is_first_of(part.lanes);
     RowMeasure measure = {};  // only the first lane's counts
     if (!was_measured) {
       measure.is_used = any_in(part.lanes, is_used);
-      if (pass == kMeasureGradient || rule == Rule::kRowwiseAdagrad) {
-        measure.value = measure_tile(part.lanes, gradient);
-      }
+      if (rule == Rule::kRowwiseAdagrad) measure.value = sum_of_squares(part.lanes, gradient);
     }
     if (pass != kUpdate) {
       if (!is_first_lane) return;
       const RowMeasure earlier = load(measures + part.entry);  // of the tiles before
-      return store(measures + part.entry, {combine_measures(order, earlier.value, measure.value),
-                                           earlier.is_used | measure.is_used});
+      return store(measures + part.entry,
+                   {earlier.value + measure.value, earlier.is_used | measure.is_used});
     }
     if (was_measured) {
       if (is_first_lane) measure = load(measures + part.entry);
@@ -139,22 +140,11 @@ struct UpdateRows {
 
   // The first lane gets the result.
   template <int V>
-  DE_DEVICE float measure_tile(Lanes lanes, const float (&gradient)[V]) const {
-    float value = 0;
+  DE_DEVICE static float sum_of_squares(Lanes lanes, const float (&gradient)[V]) {
+    float sum = 0;
     DE_UNROLL
-    for (int v = 0; v < V; ++v) {
-      const float own =
-          order == GradientNorms::kTwo ? gradient[v] * gradient[v] : fabsf(gradient[v]);
-      value = combine_measures(order, value, own);
-    }
-    const int lane = thread_index() % warp_width();
-    DE_NO_UNROLL
-    for (int distance = 1; distance < lanes.count; distance *= 2) {
-      const bool exists = lane + distance < lanes.first + lanes.count;
-      const float later = shuffle_float(lanes, value, exists ? lane + distance : lane);
-      if (exists) value = combine_measures(order, value, later);
-    }
-    return value;
+    for (int v = 0; v < V; ++v) sum += gradient[v] * gradient[v];
+    return combine_lanes(lanes, sum, [](float a, float b) { return a + b; });
   }
 
   template <int V>
@@ -202,10 +192,6 @@ struct UpdateRows {
     const uint64_t element = uint64_t{row} * static_cast<uint32_t>(stepped.table.width) + column;
     return reinterpret_cast<char*>(stepped.state[which] + element);
   }
-
-  DE_DEVICE static float shuffle_float(Lanes lanes, float value, int lane) {
-    return same_bits<float>(shuffle_in(lanes, same_bits<uint32_t>(value), lane));
-  }
 };
 
 RowMeasure* new_measures(const SortedIds& sorted, Context& context) {
@@ -238,19 +224,10 @@ void launch_update_rows(const Lookup& lookup, const std::vector<KeyedTable>& tab
   launch(BeginStep{std::get<0>(send_descriptors(context, updated)), step.rule, stepped},
          blocks_for(tables.size()), context);
   const auto make_pass = [&](UpdateRows::Pass pass) {
-    summer.send_rows_to(
-        {pass, GradientNorms::kTwo, step.rule, lookup.table_dtype, stepped, measures});
+    summer.send_rows_to({pass, step.rule, lookup.table_dtype, stepped, measures});
   };
   if (must_measure) make_pass(UpdateRows::kMeasureWideRows);
   make_pass(UpdateRows::kUpdate);
-}
-
-const RowMeasure* measure_rows(const Lookup& lookup, const GradientSources& sources,
-                               GradientNorms::Order order, Context& context) {
-  RowMeasure* const measures = new_measures(sources.sorted, context);
-  RunSummer<UpdateRows>(lookup, sources, context)
-      .send_rows_to({UpdateRows::kMeasureGradient, order, {}, {}, nullptr, measures});
-  return measures;
 }
 
 }  // namespace dense_emb::gpu

@@ -13,11 +13,11 @@ Tensor gradient_norms(const GradientSources& sources, const Tensors& weights, do
   Call call(sum.request().device());
   sum.place(call);
   const int64_t tables = sum.tables().size(), wanted = weights.size();
-  Tensor norms = call.new_tensor(Purpose::kOutput, {tables}, ScalarType::Float);
+  Tensor norms = call.new_tensor(Purpose::kOutput, {tables}, ScalarType::Double);
   sum.sum_into(GradientNorms{order == 1   ? GradientNorms::kOne
                              : order == 2 ? GradientNorms::kTwo
                                           : GradientNorms::kInfinity,
-                             reinterpret_cast<float*>(address_of(norms))},
+                             reinterpret_cast<double*>(address_of(norms))},
                call);
   return tables == wanted ? norms : torch::stable::narrow(norms, 0, 0, wanted);
 }

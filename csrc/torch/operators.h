@@ -80,7 +80,7 @@ enum class Writes {
 
 void update_tables(const GradientSources& sources, const TableUpdates& updates, Writes writes);
 
-// One float32 for each of `weights`, whose values are not read.
+// One float64 for each of `weights`, whose values are not read.
 Tensor gradient_norms(const GradientSources& sources, const Tensors& weights, double order);
 
 }  // namespace dense_emb

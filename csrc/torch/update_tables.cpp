@@ -40,7 +40,7 @@ class TableArguments {
         state_(updates.state.data() + number * state_count(updates.rule)),
         settings_(updates.settings.data() + number * TableUpdates::kSettings) {}
 
-  void check(const Request& request) const {
+  void check(const Request& request, Writes writes) const {
     require(!elements_overlap(weight_), "weights[", number_,
             "] cannot be updated, since several of its elements share their memory");
     const bool is_double = weight_.scalar_type() == ScalarType::Double;
@@ -59,7 +59,10 @@ class TableArguments {
       check_number(*lr, "the lr of weights", sum_type, request);
     }
     if (const Tensor* scale = scalar(kGradientScale)) {
-      check_number(*scale, "the gradient scale of weights", sum_type, request);
+      // The portable path also serves devices that have no float64.
+      const ScalarType type =
+          writes == Writes::kByPortablePath ? scale->scalar_type() : ScalarType::Double;
+      check_number(*scale, "the gradient scale of weights", type, request);
     }
     require(
         static_cast<size_t>(settings_[kGroup]) < updates_.options.size() / TableUpdates::kOptions,
@@ -74,7 +77,7 @@ class TableArguments {
       return address;
     };
     const auto readable = [&](const Tensor* number) {
-      return number ? reinterpret_cast<const float*>(address_of(call.readable(*number))) : nullptr;
+      return number ? address_of(call.readable(*number)) : nullptr;
     };
     const int64_t size = weight_.element_size();
     table.data = writable(weight_);
@@ -86,8 +89,8 @@ class TableArguments {
       update.state[s] = reinterpret_cast<float*>(writable(state_[s]));
     }
     update.step = reinterpret_cast<int64_t*>(writable(updates_.steps[number_]));
-    update.gradient_scale = readable(scalar(kGradientScale));
-    update.lr_in_memory = readable(scalar(kLr));
+    update.gradient_scale = reinterpret_cast<const double*>(readable(scalar(kGradientScale)));
+    update.lr_in_memory = reinterpret_cast<const float*>(readable(scalar(kLr)));
     const double* option = &updates_.options[settings_[kGroup] * TableUpdates::kOptions];
     update.lr = *option++;
     update.lr_decay = *option++;
@@ -147,7 +150,7 @@ void update_tables(const GradientSources& sources, const TableUpdates& updates, 
   check_lists(updates);
   SummedSources sum(sources, updates.weights);
   const size_t count = updates.weights.size();
-  for (size_t t = 0; t < count; ++t) TableArguments(updates, t).check(sum.request());
+  for (size_t t = 0; t < count; ++t) TableArguments(updates, t).check(sum.request(), writes);
   if (writes == Writes::kByPortablePath) return;
 
   Call call(sum.request().device());

@@ -11,6 +11,11 @@ def sum_dtype(table_dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if table_dtype == torch.float64 else torch.float32
 
 
+def scale_dtype(device: torch.device) -> torch.dtype:
+    """A gradient's scale may pass float32's range. Other devices need not have float64."""
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
 def round_once(sums: Tensor, dtype: torch.dtype) -> Tensor:
     if sums.dtype != torch.float64 or dtype.itemsize > 2:
         return sums.to(dtype)

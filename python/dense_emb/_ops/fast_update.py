@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dense_emb._dtypes import sum_dtype
+from dense_emb._dtypes import scale_dtype, sum_dtype
 from dense_emb._ops.call import check_readable, explicit_inputs
 from dense_emb._ops.fast_path import attach_plan, find_operator
 from dense_emb._ops.rules import Rule, TableUpdate, UpdateOptions
@@ -108,18 +108,20 @@ def table_arguments(
     rule: Rule, tables: Sequence[TableUpdate]
 ) -> tuple[tuple[Any, ...], list[Tensor]]:
     """`TableUpdates` in csrc/torch/operators.h, and the tensors that the step writes."""
-    device, dtype = tables[0].weight.device, sum_dtype(tables[0].weight.dtype)
+    device = tables[0].weight.device
+    lr_type, scale_type = sum_dtype(tables[0].weight.dtype), scale_dtype(device)
     state: list[Tensor] = []
     options: list[float] = []
     settings: list[int] = []
     scalars: list[Tensor] = []
-    places: dict[int, int] = {}
+    places: dict[tuple[int, torch.dtype], int] = {}
 
-    def place_of(scalar: Tensor) -> int:
-        if id(scalar) not in places:
-            places[id(scalar)] = len(scalars)
+    def place_of(scalar: Tensor, dtype: torch.dtype) -> int:
+        key = id(scalar), dtype
+        if key not in places:
+            places[key] = len(scalars)
             scalars.append(scalar.to(device, dtype))
-        return places[id(scalar)]
+        return places[key]
 
     shared: UpdateOptions | None = None
     group = lr_place = _ABSENT
@@ -128,7 +130,7 @@ def table_arguments(
             shared, group = table.options, group + 1
             lr, lr_place = shared.lr, _ABSENT
             if isinstance(lr, Tensor) and lr.device == device:
-                lr_place, lr = place_of(lr), 0.0
+                lr_place, lr = place_of(lr, lr_type), 0.0
             options += (
                 float(lr),
                 shared.lr_decay,
@@ -148,7 +150,7 @@ def table_arguments(
             table.first_row,
             table.first_column,
             lr_place,
-            _ABSENT if scale is None else place_of(scale),
+            _ABSENT if scale is None else place_of(scale, scale_type),
         )
     weights, steps = [table.weight for table in tables], [table.step for table in tables]
     return (int(rule), weights, state, steps, options, settings, scalars), weights + state + steps

@@ -68,10 +68,24 @@ def _sum_by_row(rows: list[Tensor], terms: list[Tensor]) -> tuple[Tensor, Tensor
     return used, sums
 
 
-def norm(gradient: Tensor, order: float) -> Tensor:
-    if gradient.numel() == 0:
-        return gradient.new_zeros(())
-    return torch.linalg.vector_norm(gradient, order)
+def norm(gradient: Tensor, order: float, scale: Tensor | None) -> Tensor:
+    """The gradient is brought near 1 first, and Python's floats take its norm back."""
+    value, factors = 0.0, (1.0, 1.0)
+    if gradient.numel() > 0:
+        _, exponent = math.frexp(float(gradient.abs().max()))
+        factors = 2.0 ** (exponent // 2), 2.0 ** (exponent - exponent // 2)
+        sizes = gradient.abs() / factors[0] / factors[1]
+        value = float(sizes.max() if order == math.inf else sizes.pow(order).sum() ** (1 / order))
+    value = value * factors[0] * (1 if scale is None else abs(float(scale))) * factors[1]
+    return torch.tensor(value, dtype=gradient.dtype, device="cpu").to(gradient.device)
+
+
+def _scaled(gradient: Tensor, scale: float) -> Tensor:
+    limits = torch.finfo(torch.float32)
+    if gradient.dtype == torch.float64 or limits.tiny <= abs(scale) <= limits.max:
+        return gradient * scale
+    prescale = 2.0**126 if abs(scale) > 1 else 2.0**-126
+    return gradient * prescale * (scale / prescale)
 
 
 def update(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> None:
@@ -79,7 +93,7 @@ def update(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> No
     step, lr = int(table.step.add_(1)), float(options.lr)
     step_size = lr / (1 + (step - 1) * options.lr_decay)
     if table.gradient_scale is not None:
-        gradient = gradient * table.gradient_scale.reshape(()).to(gradient)
+        gradient = _scaled(gradient, float(table.gradient_scale))
     is_used = (gradient != 0).any(dim=1)
     rows, gradient = rows[is_used], gradient[is_used]
 

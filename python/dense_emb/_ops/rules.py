@@ -38,7 +38,8 @@ class TableUpdate:
     step: Tensor  # one int64 on the table's device, and no other table's; the step adds 1 to it
     options: UpdateOptions
     seed: int = 0  # for the random bits: 64 bits, and another for each parameter
-    gradient_scale: Tensor | None = None  # one number, which multiplies the summed gradient
+    # One float32 or float64, which multiplies the summed gradient. It may be from 2^-250 to 2^250.
+    gradient_scale: Tensor | None = None
     # Where a shard starts in its whole table. Only the random bits go by these.
     first_row: int = 0
     first_column: int = 0

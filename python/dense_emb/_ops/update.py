@@ -97,25 +97,44 @@ def update_tables(
 
 
 def gradient_norms(
-    sources: Sequence[GradientSource], weights: Sequence[Tensor], order: float
+    sources: Sequence[GradientSource],
+    weights: Sequence[Tensor],
+    order: float,
+    scales: Sequence[Tensor | None] | None = None,
 ) -> list[Tensor]:
     """The norm of each table's summed gradient: a 0-D float32 (or float64) tensor on its device.
 
     Only the shape, dtype and device of the 2-D `weights` are read. `order` is in NORM_ORDERS.
+    A table's scale is a 0-D tensor on its device, which multiplies its gradient. Only the scaled
+    norm need fit the result's dtype.
     """
     if order not in NORM_ORDERS:
         raise ValueError(f"order is {order}, but must be 1, 2 or inf")
     norms: dict[int, Tensor] = {}
     with torch.no_grad():
         for group in _group(sources, weights):
+            own = [scales[number] if scales else None for number in group.numbers]
+            found: Sequence[Tensor]
             if group.can_use_kernels():
                 arguments = fast_update.source_arguments(group.sources, group.weights[0])
-                found = fast_update.gradient_norms(*arguments, group.weights, order).unbind()
+                unscaled = fast_update.gradient_norms(*arguments, group.weights, order)
+                found = _scale_norms(unscaled, own).float().unbind()
             else:
                 sums = portable_update.sum_sources(group.sources, group.weights)
-                found = [portable_update.norm(gradient, order) for _, gradient in sums]
+                found = [
+                    portable_update.norm(gradient, order, scale)
+                    for (_, gradient), scale in zip(sums, own, strict=True)
+                ]
             norms.update(zip(group.numbers, found, strict=True))
     return [norms[number] for number in range(len(weights))]
+
+
+def _scale_norms(norms: Tensor, scales: list[Tensor | None]) -> Tensor:
+    first = scales[0]
+    if all([scale is first for scale in scales]):
+        return norms if first is None else norms.mul_(first).abs_()
+    one = norms.new_ones(())
+    return norms.mul_(torch.stack([one if scale is None else scale for scale in scales])).abs_()
 
 
 def _group(sources: Sequence[GradientSource], weights: Sequence[Tensor]) -> list[_Group]:
