@@ -1,9 +1,11 @@
 """The optimizers' rules and options, on every kind of gradient and parameter."""
 
 import copy
+import gc
 import io
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -322,6 +324,87 @@ def test_the_random_bits_follow_the_seed_and_the_place(backend, dtype):
     assert_equal(stepped(stochastic_rounding=False)[0].unique(), [1])
 
 
+def renew(optimizer, table):
+    return type(optimizer)([table], lr=1e-4)
+
+
+def renew_as_accelerate_does(optimizer, table):
+    optimizer = renew(optimizer, table)
+    optimizer.load_state_dict(optimizer.state_dict())
+    return optimizer
+
+
+def clear_state(optimizer, _):
+    optimizer.state.clear()
+    return optimizer
+
+
+@pytest.mark.backends("cpu-baseline", "portable", "gpu")
+@pytest.mark.parametrize("restart", [renew, renew_as_accelerate_does, clear_state, "made first"])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_new_optimizers_do_not_repeat_a_tables_random_bits(backend, kind, restart):
+    table = ones(backend, 1, 512, torch.bfloat16)
+    optimizers = [kind([table], lr=1e-4) for _ in range(300 if restart == "made first" else 1)]
+    give_gradient(table, [0], 1.0)
+    for number in range(300):
+        if callable(restart):
+            optimizers.append(restart(optimizers[-1], table))
+        optimizers[number].step()
+    # The first step of every rule is 1e-4, so an element moves 2^-8 with chance 0.0256. Its
+    # deviation is 0.0107, and that of the mean 0.0005.
+    assert table.double().mean().item() == pytest.approx(0.97, abs=2e-3)
+    assert table.double().std().item() < 0.013
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_run_of_several_optimizers_repeats_and_resumes(backend, kind):
+    def run(interrupt):
+        table = ones(backend, 1, 64, torch.bfloat16)
+        for _ in range(3):
+            optimizer = kind([table], lr=1e-3)
+            for _ in range(2):
+                table, optimizer = interrupt(table, optimizer)
+                table.grad = torch.ones_like(table)
+                optimizer.step()
+            assert optimizer.state[table]["step"] == 2
+            table, optimizer = interrupt(table, optimizer)
+        return table
+
+    def load(table, optimizer):
+        table = nn.Parameter(table.detach().clone())
+        loaded = kind([table])
+        loaded.load_state_dict(optimizer.state_dict())
+        return table, loaded
+
+    def make_another(table, optimizer):
+        kind([table])
+        return table, optimizer
+
+    expected = run(lambda *both: both)
+    for interrupt in load, make_another, lambda *both: pickle.loads(pickle.dumps(both)):
+        assert same_bits(run(interrupt), expected)
+
+
+def test_a_table_that_holds_its_optimizer_is_freed():
+    def make():
+        table = nn.Parameter(torch.ones(2, 2))
+        table.optimizer = optim.Adagrad([table])  # as for a step in the backward
+        return weakref.ref(table)
+
+    table = make()
+    gc.collect()
+    assert table() is None
+
+
+def test_a_groups_own_keys_are_no_options(backend):
+    table = ones(backend, 1, 1)
+    optimizer = optim.SGD([{"params": [table], "lr_decay": 0.75, "betas": None}], lr=0.25)
+    give_gradient(table, [0], 1.0)
+    optimizer.step()
+    optimizer.step()
+    assert_equal(table, [[0.5]])
+
+
 @pytest.mark.backends("sim32", "gpu")
 def test_a_bad_id_found_after_the_step_changes_no_row(backend):
     table = ones(backend, 3, 1)
@@ -344,6 +427,7 @@ def grow(_, table):
 def grow_with_gradient(optimizer, table):
     grow(optimizer, table)
     table.grad = None
+    optimizer.state[table]["step"] += 1  # before its first step, a table may grow
     give_gradient(table, [0], 1.0)
 
 
@@ -363,11 +447,13 @@ def test_a_refused_step_changes_no_table_and_no_state(backend, spoil, message):
     for table in good, bad:
         give_gradient(table, [1], 1.0)
     spoil(optimizer, bad)
+    steps = [int(optimizer.state[table]["step"]) for table in (good, bad)]
     with pytest.raises(ValueError, match=message):
         optimizer.step()
     assert (good == 1).all()
     assert (bad == 1).all()
-    assert not any(tensor.any() for state in optimizer.state.values() for tensor in state.values())
+    assert [state["step"] for state in optimizer.state.values()] == steps
+    assert not any(s["exp_avg"].any() or s["exp_avg_sq"].any() for s in optimizer.state.values())
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,7 @@ def test_a_run_moves_between_our_optimizer_and_torchs(backend, name, options):
         (optim.SGD, lambda p: torch.optim.SGD(p, momentum=0.9), "momentum is 0.9"),
         (optim.Adagrad, lambda p: torch.optim.Adagrad(p, maximize=True), "maximize is True"),
         (optim.RowwiseAdagrad, optim.Adagrad, r"has shape \[3, 2\], but .* needs \[3\]"),
+        (optim.SparseAdam, lambda p: torch.optim.Adam(p, amsgrad=True), "amsgrad is True"),
         (optim.SparseAdam, optim.Adagrad, "needs .*exp_avg"),
         (optim.SGD, lambda p: optim.SGD([*p, nn.Parameter()]), r"groups of \[2\] parameters"),
     ],

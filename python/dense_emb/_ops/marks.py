@@ -12,6 +12,7 @@ from torch import Tensor
 from dense_emb._ops import torch_private
 
 _LAZY = "_dense_emb_lazy"
+_SEED = "_dense_emb_seed"
 _TABLE_SHAPES = "_dense_emb_table_shapes"
 
 
@@ -26,19 +27,32 @@ class LazyMark:
         return OrderedDict, ()
 
 
-def mark_lazy(table: Tensor) -> LazyMark:
-    """Pass the result to `unmark_lazy`, once."""
-    if not is_marked_lazy(table):
-        setattr(table, _LAZY, LazyMark())
-    mark = getattr(table, _LAZY)
-    mark.holders += 1
-    return mark
+class LazyTables:
+    """Keeps tables marked for as long as it lives.
 
+    `weakref.finalize` would keep alive a table that holds its optimizer, and `swap_tensors`
+    refuses a table that has a weak reference.
+    """
 
-def unmark_lazy(table: Tensor, mark: LazyMark) -> None:
-    mark.holders -= 1
-    if mark.holders == 0 and getattr(table, _LAZY, None) is mark:
-        delattr(table, _LAZY)
+    def __init__(self) -> None:
+        self._marked: list[tuple[Tensor, LazyMark]] = []
+
+    def add(self, tables: Sequence[Tensor]) -> None:
+        for table in tables:
+            if not is_marked_lazy(table):
+                setattr(table, _LAZY, LazyMark())
+            mark = getattr(table, _LAZY)
+            mark.holders += 1
+            self._marked.append((table, mark))
+
+    def clear(self) -> None:
+        while self._marked:
+            table, mark = self._marked.pop()
+            mark.holders -= 1
+            if mark.holders == 0 and getattr(table, _LAZY, None) is mark:
+                delattr(table, _LAZY)
+
+    __del__ = clear
 
 
 def share_lazy_mark(table: Tensor, stand_in: Tensor) -> None:
@@ -55,6 +69,15 @@ def which_are_lazy(weights: Sequence[Tensor]) -> list[bool] | None:
     """`is_marked_lazy` of each, or None if none is."""
     lazy = [isinstance(getattr(weight, _LAZY, None), LazyMark) for weight in weights]
     return lazy if any(lazy) and torch_private.has_wrappers else None
+
+
+def mark_seed(table: Tensor, seed: int) -> None:
+    """Says that an optimizer rounds the table with this seed."""
+    setattr(table, _SEED, seed)
+
+
+def last_seed(table: Tensor) -> int | None:
+    return getattr(table, _SEED, None)
 
 
 def mark_flat(weights: Tensor, table_shapes: list[int]) -> None:

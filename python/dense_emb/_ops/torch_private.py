@@ -189,6 +189,11 @@ def local_shape_and_offset(dtensor: Any) -> tuple[Sequence[int], Sequence[int]]:
     )
 
 
+def is_in_fsdp_flat_parameter(parameter: Tensor) -> bool:
+    """Whether it is a flat parameter of `FullyShardedDataParallel`, or a part of one."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
 def running_ddp() -> Any:
     """The `DistributedDataParallel` whose forward is running, or None."""
     return getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None)

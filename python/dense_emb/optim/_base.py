@@ -1,7 +1,6 @@
 """What the optimizers share: groups, state and state dicts, and the marks on their tables."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -10,21 +9,23 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from dense_emb._dtypes import FLOAT_DTYPES, sum_dtype
+from dense_emb._dtypes import FLOAT_DTYPES
 from dense_emb._ops import marks
 from dense_emb._ops.deferred_sum import shapes_made_dense
 from dense_emb._ops.lazy_gradient import LazyGradient
-from dense_emb._ops.torch_private import never_compiled
+from dense_emb._ops.torch_private import is_in_fsdp_flat_parameter, never_compiled
 from dense_emb._ops.update import Rule, TableUpdate
-from dense_emb.optim import _shards
+from dense_emb.optim import _seeds, _shards
+from dense_emb.optim._flattening import FlatteningCheck
 from dense_emb.optim._options import check_options, read_options
-from dense_emb.optim._state import State, fitted_state, new_state, saved_state, state_shape
+from dense_emb.optim._state import State, fits, fitted_state, is_unused, new_state, saved_state
 from dense_emb.optim._step import Step
 
 _LARGE_TABLE = 1 << 22  # elements
 
+_NOT_DTENSOR = (LazyGradient, Tensor)
+
 Group = dict[str, Any]
-_Marked = list[tuple[Tensor, marks.LazyMark]]
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -37,26 +38,44 @@ class RowOptimizer(torch.optim.Optimizer):
     _has_warned = False
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
-        check_options(defaults, self._torch_options)
+        check_options(defaults, defaults, self._torch_options)
+        self._start_records()
         super().__init__(params, defaults)
+        self._check_flattening()
+
+    def _start_records(self) -> None:
+        """What is not saved. Each is changed in place, since Lightning's wrappers share them."""
+        self._lazy_tables = marks.LazyTables()
+        self._flattening = FlatteningCheck()
+        self._unstepped: list[tuple[Group, int | None]] = []  # with `_seeds.latest` when added
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if not hasattr(self, "_lazy_tables"):  # unpickled, not loaded
+            self._start_records()
+            self._flattening.add(self._parameters())
         self._mark_tables()
+        self._unstepped.clear()
+        for group in self.param_groups:
+            _seeds.leave_on_tables(group)
 
     @never_compiled
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, as in torch, and makes its parameters' state."""
         super().add_param_group(param_group)
         group = self.param_groups.pop()  # until it has passed
-        check_options(group, self._torch_options)
-        _check_parameters(group["params"])
-        for parameter in group["params"]:
+        parameters = group["params"]
+        check_options(group, self.defaults, self._torch_options)
+        _check_parameters(parameters)
+        for parameter in parameters:
             _shards.check_rule(self._rule, parameter, group["weight_decay"])
-        trained = [p for p in group["params"] if p.requires_grad and not p.is_meta]
-        self.state.update({p: self._new_state(p, group) for p in trained})
+        self.state.update({p: self._new_state(p, group) for p in parameters if _is_trained(p)})
         self.param_groups.append(group)
-        self._mark_tables([group])
+        self._flattening.add(parameters)
+        if group["lazy"]:
+            self._lazy_tables.add(parameters)
+        _seeds.move_on(group)
+        self._unstepped.append((group, _seeds.latest(group)))
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -70,12 +89,14 @@ class RowOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
+            if self._unstepped:
+                self._prepare_first_step()
             # The operator checks the state anyway, and a look of our own would slow a small step.
             try:
                 self._update(trust_state=True)
                 return loss
-            except (ValueError, TypeError):
-                if all(self._fits(state, p) for p, state in self.state.items() if state):
+            except Exception:
+                if self._has_fitting_state():
                     raise
             self._update(trust_state=False)
         return loss
@@ -88,24 +109,54 @@ class RowOptimizer(torch.optim.Optimizer):
             for parameter in group["params"]:
                 parameter.grad = None
 
+    def _check_flattening(self) -> None:
+        """Before any gradient, so that a rank whose shards are empty refuses too."""
+        for group in self.param_groups:
+            for parameter in [p for p in group["params"] if p.requires_grad]:
+                self._flattening.check(
+                    self._rule, parameter, group["weight_decay"], self.param_groups
+                )
+
+    def _prepare_first_step(self) -> None:
+        self._check_flattening()
+        self._follow_parameters()
+        for group, latest in self._unstepped:
+            if _seeds.latest(group) != latest:  # another optimizer has begun meanwhile
+                _seeds.move_on(group)
+            _seeds.leave_on_tables(group)
+        self._unstepped.clear()
+
     def _update(self, *, trust_state: bool) -> None:
         step, names = Step(self._rule), self._state_names
         fresh_states: dict[Tensor, State] = {}
+        counters = []
         marks_are_stale = False
         place = 0
         for group in self.param_groups:
-            options, seed = read_options(group, self._torch_options), int(group["seed"])
+            options = read_options(group, self.defaults, self._torch_options)
+            seed = first_seed = int(group["seed"])
             for parameter in group["params"]:
                 place += 1 << 32  # above the seed's bits; a resumed run relies on this
                 gradient = parameter.grad
                 if gradient is None:
                     continue
                 state = self.state.get(parameter)
-                trusted = trust_state and type(gradient) is LazyGradient and parameter.ndim == 2
-                if not state or not (trusted or self._fits(state, parameter)):
+                trusted = trust_state and parameter.ndim == 2 and type(gradient) in _NOT_DTENSOR
+                if not trusted:
+                    self._flattening.check(
+                        self._rule, parameter, options.weight_decay, self.param_groups
+                    )
+                if not state and not fresh_states:
+                    self._drop_replaced_state()
+                if not state and marks.last_seed(parameter) == first_seed:  # the state was cleared
+                    _seeds.move_on(group)
+                    _seeds.leave_on_tables(group)
+                    seed = int(group["seed"])
+                if not (state and (trusted or (trust_state and self._fits(state, parameter)))):
                     state = fresh_states[parameter] = self._fresh_state(parameter, group, state)
                 tensors = list(map(state.__getitem__, names))
                 update = TableUpdate(parameter, tensors, state["step"], options, seed + place)
+                counters.append(id(update.step))
                 if _shards.is_sharded(parameter):
                     _shards.check_rule(self._rule, parameter, options.weight_decay)
                     gradient = _shards.local_gradient(parameter, gradient)
@@ -116,41 +167,77 @@ class RowOptimizer(torch.optim.Optimizer):
                     marks_are_stale |= marks.is_marked_lazy(parameter) != group["lazy"]
                     if not was_lazy:
                         self._warn_if_made_dense(gradient)
+        if len(set(counters)) < len(counters):
+            raise ValueError("two parameters share their step")
         step.run()
-        self.state.update(fresh_states)
+        for parameter, state in fresh_states.items():
+            self.state.setdefault(parameter, {}).update(state)
+        for group in self.param_groups if fresh_states else ():
+            _seeds.leave_on_tables(group)
         if marks_are_stale:  # a parameter was replaced, or `lazy` changed
             self._mark_tables()
 
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
     def _new_state(self, parameter: Tensor, group: Group) -> State:
-        value = group.get("initial_accumulator_value", 0)
-        return new_state(self._rule, self._state_names, parameter, value)
+        return new_state(self._rule, self._state_names, parameter, self._first_value(group))
+
+    def _first_value(self, group: Group) -> float:
+        return group["initial_accumulator_value"] if "sum" in self._state_names else 0
 
     def _fits(self, state: State, parameter: Tensor) -> bool:
-        """Whether the parameter still has the shape, dtype and device of its state."""
-        if not self._state_names:
-            return state["step"].device == parameter.device
-        tensor = state[self._state_names[0]]
-        return (
-            tensor.device == parameter.device
-            and tensor.dtype == sum_dtype(parameter.dtype)
-            and tensor.shape == state_shape(self._rule, parameter)
-        )
+        return fits(self._rule, self._state_names, parameter, state)
+
+    def _is_unused(self, state: State, group: Group) -> bool:
+        return is_unused(self._state_names, state, self._first_value(group))
+
+    def _has_fitting_state(self) -> bool:
+        """Whether a step takes all the state as it is. A wrapper may give all one `step`."""
+        states = [(self.state.get(p), p) for p in self._parameters() if p.grad is not None]
+        steps = [id(state.get("step")) for state, _ in states if state]
+        return len(set(steps)) == len(steps) and all(self._fits(s, p) for s, p in states if s)
 
     def _fresh_state(self, parameter: Tensor, group: Group, old: State | None) -> State:
+        """Until its first step a parameter may change in any way, as torch's SparseAdam allows."""
         if old:
-            return fitted_state(self._rule, self._state_names, parameter, old)
+            try:
+                return fitted_state(self._rule, self._state_names, parameter, old)
+            except ValueError:
+                if not self._is_unused(old, group):
+                    raise
         return self._new_state(parameter, group)
 
-    def _mark_tables(self, new_groups: list[Group] | None = None) -> None:
-        """Marks the lazy groups' parameters, until this optimizer is freed. By default, afresh."""
-        if "_marked" not in vars(self):
-            self._marked: _Marked = []
-            weakref.finalize(self, _unmark, self._marked)
-        if new_groups is None:
-            _unmark(self._marked)
-        for group in new_groups or self.param_groups:
+    def _drop_replaced_state(self) -> None:
+        """State that has taken steps stays, since DeepSpeed shows us one group at a time."""
+        replaced = self._absent_parameters()
+        for parameter in replaced:
+            if not self.state[parameter].get("step"):
+                del self.state[parameter]
+        if replaced:
+            self._mark_tables()
+
+    def _absent_parameters(self) -> set[Tensor]:
+        """Those that have state, but are in no group."""
+        return {key for key in self.state if isinstance(key, Tensor)} - set(self._parameters())
+
+    def _follow_parameters(self) -> None:
+        """Makes the state of parameters that were replaced, unfrozen or reshaped before a step."""
+        self._drop_replaced_state()
+        for parameter in filter(_is_on_other_ranks, self._parameters()):
+            self.state.pop(parameter, None)
+        for group in self.param_groups:
+            for parameter in filter(_is_trained, group["params"]):
+                state = self.state.setdefault(parameter, {})
+                if not self._fits(state, parameter) and self._is_unused(state, group):
+                    state.update(self._fresh_state(parameter, group, state))
+
+    def _mark_tables(self) -> None:
+        """Marks the lazy groups' parameters afresh."""
+        self._lazy_tables.clear()
+        for group in self.param_groups:
             if group["lazy"]:
-                self._marked += [(p, marks.mark_lazy(p)) for p in group["params"]]
+                self._lazy_tables.add(group["params"])
 
     def _warn_if_made_dense(self, gradient: Tensor) -> None:
         if self._has_warned or gradient.numel() < _LARGE_TABLE or gradient.is_sparse:
@@ -169,12 +256,18 @@ class RowOptimizer(torch.optim.Optimizer):
         """As in torch. It also loads into torch's optimizer of the same name."""
 
         def in_torchs_form(_: Any, saved: dict[str, Any]) -> None:
-            saved["state"] = {key: saved_state(self._rule, s) for key, s in saved["state"].items()}
             for group in saved["param_groups"]:
                 group.update({**self._torch_options, **group})
+                for key in saved["state"].keys() & group["params"]:
+                    saved["state"][key] = saved_state(self._rule, saved["state"][key])
 
-        with self.register_state_dict_post_hook(in_torchs_form, prepend=True):
-            return super().state_dict()
+        self._follow_parameters()
+        absent = {parameter: self.state.pop(parameter) for parameter in self._absent_parameters()}
+        try:
+            with self.register_state_dict_post_hook(in_torchs_form, prepend=True):
+                return super().state_dict()
+        finally:
+            self.state.update(absent)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes our state dict or torch's. The state stays float32 for a 16-bit parameter."""
@@ -184,12 +277,16 @@ class RowOptimizer(torch.optim.Optimizer):
         # run inside the user's own hooks.
         def take_state(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             groups = self._loaded_groups(saved["param_groups"])
+            others = dict(saved["state"])  # a key that is no parameter's is the user's own
             for ours, theirs in zip(self.param_groups, groups, strict=True):
                 for parameter, key in zip(ours["params"], theirs["params"], strict=True):
-                    given = saved["state"].get(key)
-                    if given or (parameter.requires_grad and not parameter.is_meta):
-                        states[parameter] = self._fresh_state(parameter, theirs, given)
-            return {**saved, "state": {}, "param_groups": groups}
+                    if given := others.pop(key, None):
+                        states[parameter] = fitted_state(
+                            self._rule, self._state_names, parameter, given
+                        )
+                    elif _is_trained(parameter):
+                        states[parameter] = self._new_state(parameter, theirs)
+            return {**saved, "state": others, "param_groups": groups}
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
@@ -210,7 +307,7 @@ class RowOptimizer(torch.optim.Optimizer):
         groups = []
         for ours, saved in zip(self.param_groups, saved_groups, strict=True):
             group = {name: ours[name] for name in self.defaults if name in ours} | saved
-            check_options(group, self._torch_options)
+            check_options(group, self.defaults, self._torch_options)
             groups.append({k: v for k, v in group.items() if k not in self._torch_options})
         return groups
 
@@ -226,6 +323,10 @@ def _check_parameters(parameters: list[Tensor]) -> None:
             )
 
 
-def _unmark(marked: _Marked) -> None:
-    while marked:
-        marks.unmark_lazy(*marked.pop())
+def _is_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad and not parameter.is_meta and not _is_on_other_ranks(parameter)
+
+
+def _is_on_other_ranks(parameter: Tensor) -> bool:
+    """It never steps here, and FSDP refuses to save state whose `step` differs between ranks."""
+    return is_in_fsdp_flat_parameter(parameter) and parameter.numel() == 0

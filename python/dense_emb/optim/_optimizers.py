@@ -22,7 +22,8 @@ class SGD(RowOptimizer):
         decoupled_weight_decay: instead, first multiplies such a row by `1 - lr * weight_decay`.
         stochastic_rounding: rounds float16 and bfloat16 up or down at random, so that small
             updates count on average. Otherwise they round to nearest.
-        seed: of that rounding, which never uses torch's generator.
+        seed: of that rounding, which never uses torch's generator. If an earlier optimizer has
+            rounded a group's tables, its seed is mixed in, so that the bits do not repeat.
         lazy: gives the tables lazy gradients, so that no dense gradient is made.
     """
 
@@ -82,6 +83,13 @@ class _Adagrad(RowOptimizer):
             seed=seed,
             lazy=lazy,
         )
+
+    def share_memory(self) -> None:
+        """As in torch: moves the sums to shared memory, for processes that train one model."""
+        self._follow_parameters()
+        for parameter in self._parameters():
+            if "sum" in self.state.get(parameter, ()):
+                self.state[parameter]["sum"].share_memory_()
 
 
 class Adagrad(_Adagrad):

@@ -11,8 +11,13 @@ from dense_emb._arguments import as_flag, as_int
 from dense_emb._ops.update import UpdateOptions
 
 
-def read_options(group: dict[str, Any], torch_options: Mapping[str, Any]) -> UpdateOptions:
-    """`torch_options` are those that we lack, each with the value that turns it off."""
+def read_options(
+    group: dict[str, Any], defaults: Mapping[str, Any], torch_options: Mapping[str, Any]
+) -> UpdateOptions:
+    """`torch_options` are those that we lack, each with the value that turns it off.
+
+    Any other key that `defaults` lacks is the user's own, even if another rule has such an option.
+    """
     for name, off in torch_options.items():
         if group.get(name, off) != off:
             raise ValueError(f"{name} is {group[name]!r}, but dense_emb.optim has no such option")
@@ -27,23 +32,26 @@ def read_options(group: dict[str, Any], torch_options: Mapping[str, Any]) -> Upd
         decoupled_weight_decay=as_flag(group["decoupled_weight_decay"], "decoupled_weight_decay"),
         stochastic_rounding=as_flag(group["stochastic_rounding"], "stochastic_rounding"),
     )
-    if "eps" in group:
+    if "eps" in defaults:
         options.eps = _amount(group["eps"], "eps")
-    if "lr_decay" in group:
+    if "lr_decay" in defaults:
         options.lr_decay = _amount(group["lr_decay"], "lr_decay")
-    if "betas" in group:
+    if "betas" in defaults:
         options.betas = _betas(group["betas"])
     return options
 
 
-def check_options(group: dict[str, Any], torch_options: Mapping[str, Any]) -> None:
+def check_options(
+    group: dict[str, Any], defaults: Mapping[str, Any], torch_options: Mapping[str, Any]
+) -> None:
     """`read_options`, and the options that the kernels do not read."""
-    read_options(group, torch_options)
+    read_options(group, defaults, torch_options)
     _amount(group.get("initial_accumulator_value", 0), "initial_accumulator_value")
     as_int(group["seed"], "seed")
     as_flag(group["lazy"], "lazy")
-    if group.get("differentiable"):
-        raise ValueError("differentiable is True, but dense_emb.optim has no such option")
+    for name in "differentiable", "amsgrad":
+        if group.get(name):
+            raise ValueError(f"{name} is True, but dense_emb.optim has no such option")
 
 
 def _amount(value: Any, name: str) -> float:
