@@ -294,6 +294,9 @@ class DenseTableBatchedEmbeddingBagsCodegen(nn.Module):
         super().register_parameter(name, param)
         self._mark_tables()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)  # without an override, FSDP2 skips `register_parameter`
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._mark_tables()

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.nn.parallel import DistributedDataParallel
 from training import OPTIMIZERS, Model, Reference, Twin, assert_close, assert_same_parameters
 
-from dense_emb import optim
+from dense_emb import compat, optim
 
 WRAPPERS = (
     DistributedDataParallel,
@@ -96,6 +96,25 @@ def train_or_refuse_under_fsdp1():
         train_under_fsdp1(kind, weight_decay, False, **unsharded)
 
 
+def train_or_refuse_fbgemms_flat_parameter():
+    def fsdp1(module):
+        return FullyShardedDataParallel(module, device_id=torch.device("cpu"), use_orig_params=True)
+
+    batch = torch.tensor([0, 2, 1, 3]), torch.tensor([0, 2, 4])
+    for wrap, kind in itertools.product([fully_shard, fsdp1], OPTIMIZERS):
+        whole = compat.DenseTableBatchedEmbeddingBagsCodegen([(5, 3), (4, 5)], use_cpu=True)
+        wrapped = wrap(copy.deepcopy(whole))
+        if kind not in (optim.SGD, optim.Adagrad):
+            with pytest.raises(ValueError, match="needs whole rows"):
+                kind(wrapped.parameters())
+            continue
+        for module in whole, wrapped:
+            optimizer = kind(module.parameters(), lr=0.1)
+            module(*batch).square().sum().backward()
+            optimizer.step()
+        assert_close(wrapped(*batch), whole(*batch))
+
+
 def train_under_zero():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -138,9 +157,13 @@ def train_under_zero():
         assert all(map(same_bits, *replicas))
 
 
-@pytest.mark.parametrize(
-    "train", [train_under_ddp_and_fsdp2, train_or_refuse_under_fsdp1, train_under_zero]
-)
-def test_two_ranks_train_as_one_process(train):
+def train_under_each():
+    train_under_ddp_and_fsdp2()
+    train_or_refuse_under_fsdp1()
+    train_or_refuse_fbgemms_flat_parameter()
+    train_under_zero()
+
+
+def test_two_ranks_train_as_one_process():
     pytest.importorskip("numpy")
-    ranks.run(2, train)
+    ranks.run(2, train_under_each)

@@ -5,6 +5,7 @@ The marks are attributes of the parameter, since `torch.compile` guards a graph 
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from operator import mul
 from typing import Any
 
 from torch import Tensor
@@ -86,4 +87,7 @@ def mark_flat(weights: Tensor, table_shapes: list[int]) -> None:
 
 
 def flat_table_shapes(parameter: Tensor) -> list[int] | None:
-    return getattr(parameter, _TABLE_SHAPES, None)
+    shapes = getattr(parameter, _TABLE_SHAPES, None)
+    if shapes and torch_private.is_in_fsdp_flat_parameter(parameter):  # it may be only a part
+        return shapes if parameter.numel() == sum(map(mul, shapes[::2], shapes[1::2])) else None
+    return shapes

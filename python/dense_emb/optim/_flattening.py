@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dense_emb._initialization import is_dtensor
 from dense_emb._ops.marks import flat_table_shapes
 from dense_emb._ops.torch_private import is_in_fsdp_flat_parameter
 from dense_emb._ops.update import Rule
@@ -35,7 +36,7 @@ class FlatteningCheck:
                 f"dense_emb.optim's {what} needs whole rows, but a parameter has been flattened, "
                 "as FullyShardedDataParallel and DeepSpeed do. Use SGD or Adagrad without "
                 "weight_decay, keep the tables and their optimizer out of that framework, or "
-                "shard with fully_shard or dense_emb.distributed"
+                "give fully_shard or dense_emb.distributed a module with a parameter for each table"
             )
 
     def _is_flattened(self, parameter: Tensor, groups: Groups) -> bool:
@@ -44,7 +45,9 @@ class FlatteningCheck:
             # With NO_SHARD and use_orig_params, all that share the buffer keep their shapes.
             memory = parameter.untyped_storage()
             return not any(p.ndim > 1 and p.untyped_storage() is memory for p in held)
-        if parameter in self._given_without_rows or flat_table_shapes(parameter):
+        if flat_table_shapes(parameter):
+            return is_dtensor(type(parameter))
+        if parameter in self._given_without_rows:
             return False
         if sum(map(_has_rows, held)) < self._given_with_rows:
             return True
