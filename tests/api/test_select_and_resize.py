@@ -193,6 +193,7 @@ def test_a_compiled_module_sees_the_new_rows():
 def test_a_forgotten_optimizer_refuses_to_step():
     bags = EmbeddingBags({"a": Table(2, 3)})
     optimizer = optim.Adagrad(bags.parameters())
+    train(bags, optimizer, [1])
     bags.resize("a", 5)
     with pytest.raises(ValueError, match="resize"):
         train(bags, optimizer, [4])
