@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from csv_reader import read_csv
+from csv_reader import integer, read_csv, word, words
 
 HISTORY_LENGTH = 100
 MOVIES_PER_REQUEST = 16
@@ -40,31 +40,31 @@ def read_movielens(folder: Path) -> ClickLog:
     movies: dict[int, int] = {}
 
     def new_movie(text: str) -> int:
-        if int(text) in movies:
+        if integer(text) in movies:
             raise ValueError("listed twice")
-        return movies.setdefault(int(text), len(movies))
+        return movies.setdefault(integer(text), len(movies))
 
     def known_movie(text: str) -> int:
-        if int(text) not in movies:
+        if integer(text) not in movies:
             raise ValueError("not in movies.csv")
-        return movies[int(text)]
+        return movies[integer(text)]
 
     def stars(text: str) -> float:
         if not 0.5 <= float(text) <= 5:
             raise ValueError("expected 0.5 to 5 stars")
         return float(text)
 
-    listing = read_csv(folder / "movies.csv", movieId=new_movie, genres=str)
+    listing = read_csv(folder / "movies.csv", movieId=new_movie, genres=words)
     tags: list[list[str]] = [[] for _ in movies]
-    for movie, tag in read_csv(folder / "tags.csv", movieId=known_movie, tag=str.lower):
+    for movie, tag in read_csv(folder / "tags.csv", optional="tag", movieId=known_movie, tag=word):
         tags[movie].append(tag)
     ratings = read_csv(
-        folder / "ratings.csv", userId=int, timestamp=int, movieId=known_movie, rating=stars
+        folder / "ratings.csv", userId=integer, timestamp=integer, movieId=known_movie, rating=stars
     )
     clicks = defaultdict(list)
     for user, _, movie, rating in sorted(ratings):
         clicks[user].append(Click(movie, rating >= 4))
-    genres = [names.split("|") for _, names in listing]
+    genres = [names for _, names in listing]
     return ClickLog([*clicks.values()], _numbered(genres), _numbered(tags))
 
 

@@ -1,54 +1,33 @@
 """Arrow tables of who watched what, from a MovieLens folder or generated in the same form."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
+from csv_reader import integer, read_csv, word, words
 
 HISTORY_LENGTH = 20
 TESTED_PER_USER = 5
-COLUMNS = {
-    "ratings": {"userId": "int64", "movieId": "int64", "timestamp": "int64"},
-    "movies": {"movieId": "int64", "genres": "string"},
-    "tags": {"movieId": "int64", "tag": "string"},
+SCHEMAS = {
+    "ratings": pa.schema(dict.fromkeys(["userId", "movieId", "timestamp"], pa.int64())),
+    "movies": pa.schema({"movieId": pa.int64(), "genres": pa.list_(pa.string())}),
+    "tags": pa.schema({"movieId": pa.int64(), "tag": pa.string()}),
 }
 
 
 def read_log(folder: Path, delimiter: str = ",") -> dict[str, pa.Table]:
+    def read(name: str, **columns: Any) -> pa.Table:
+        rows = read_csv(folder / f"{name}.csv", delimiter, **columns)
+        schema = SCHEMAS[name]
+        return pa.table([[row[i] for row in rows] for i in range(len(schema))], schema=schema)
+
     return {
-        name: read_table(folder / f"{name}.csv", types, delimiter)
-        for name, types in COLUMNS.items()
+        "ratings": read("ratings", userId=integer, movieId=integer, timestamp=integer),
+        "movies": read("movies", optional="genres", movieId=integer, genres=words),
+        "tags": read("tags", optional="tag", movieId=integer, tag=word),
     }
-
-
-def read_table(path: Path, types: dict[str, str], delimiter: str) -> pa.Table:
-    try:
-        table = csv.read_csv(
-            path,
-            parse_options=csv.ParseOptions(
-                delimiter=delimiter,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
-            ),
-            convert_options=csv.ConvertOptions(null_values=[""], strings_can_be_null=True),
-        )
-        table = table.rename_columns([name.strip().lower() for name in table.column_names])
-        # By way of text, which refuses a long id that a spreadsheet has rounded to 1.2E+18.
-        table = pa.table({c: table[c.lower()].cast("string").cast(types[c]) for c in types})
-    except (OSError, KeyError, ValueError, pa.ArrowException) as error:
-        raise SystemExit(
-            f"{path}: {error}\nExpected UTF-8 text whose first line names {list(types)}, "
-            f"separated by {delimiter!r} (see --delimiter)"
-        ) from None
-    # Spreadsheets save an empty row as a line of commas.
-    filled = np.any([column.is_valid().to_numpy() for column in table.columns], axis=0)
-    table = table.filter(filled)
-    for name, kind in types.items():
-        if kind == "int64" and (rows := table.filter(table[name].is_null()).to_pylist()):
-            raise SystemExit(f"{path}: {name} is empty in the row {rows[0]}")
-    return table
 
 
 def generate_log(users: int = 400, movies: int = 1000, genres: int = 20) -> dict[str, pa.Table]:
@@ -66,8 +45,8 @@ def generate_log(users: int = 400, movies: int = 1000, genres: int = 20) -> dict
     tagged = rng.integers(movies, size=movies)
     tags = [f"theme {genre[movie]}.{rng.integers(3)}" for movie in tagged]
     return {
-        "ratings": pa.table(list(np.transpose(ratings)), list(COLUMNS["ratings"])),
-        "movies": pa.table({"movieId": movie_ids, "genres": [f"genre {g}" for g in genre]}),
+        "ratings": pa.table(list(np.transpose(ratings)), schema=SCHEMAS["ratings"]),
+        "movies": pa.table({"movieId": movie_ids, "genres": [[f"genre {g}"] for g in genre]}),
         "tags": pa.table({"movieId": movie_ids[tagged], "tag": tags}),
     }
 
@@ -98,18 +77,11 @@ def make_samples(log: dict[str, pa.Table]) -> tuple[pa.Table, pa.Table, pa.Table
 def make_catalogue(log: dict[str, pa.Table], movie_ids: pa.Array) -> pa.Table:
     """A movie that movies.csv or tags.csv does not list gets a null, which is an empty bag."""
     movies, tags = log["movies"], log["tags"]
-    genres = pc.split_pattern(normalize(movies["genres"]), "|")
-    tags = tags.set_column(1, "tag", normalize(tags["tag"]))
     tags = tags.group_by("movieId", use_threads=False).aggregate([("tag", "list")])
     return pa.table(
         {
             "movie": np.arange(len(movie_ids)),
-            "genres": genres.take(pc.index_in(movie_ids, movies["movieId"])),
+            "genres": movies["genres"].take(pc.index_in(movie_ids, movies["movieId"])),
             "tags": tags["tag_list"].take(pc.index_in(movie_ids, tags["movieId"])),
         }
     )
-
-
-def normalize(words: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Hashing tells apart what a reader would not: case, spaces, and ways to write an accent."""
-    return pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_normalize(words, "NFKD")))

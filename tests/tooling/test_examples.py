@@ -68,7 +68,7 @@ def test_movielens_files_are_read(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("ratings.csv", b",", b";", "line 1: expected the comma-separated columns"),
+        ("ratings.csv", b",", b";", "line 1: expected the columns .* separated by ','"),
         ("ratings.csv", b"3.5", b"3,5", "line 2: expected 4 cells, not 5"),
         ("ratings.csv", b"3.5", b"nan", "line 2: bad rating 'nan'"),
         ("ratings.csv", b"3.5", b"", "line 2: rating is empty"),

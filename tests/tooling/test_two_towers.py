@@ -54,24 +54,59 @@ def test_a_history_holds_only_earlier_movies_of_its_user(tmp_path):
         {"change": lambda text: text.upper().replace(",", ", ") + "  \n"},
         {"change": lambda text: text + "," * text.split("\n")[0].count(",")},
         {"change": lambda text: text.replace("Café noir", '"Cafe\u0301\xa0noir"')},
+        {"change": lambda text: text.replace(",Café noir", ', "Café noir"')},
+        {"change": lambda text: text.replace("290,NA", "290,NA\n280,")},
+        {"change": lambda text: text.replace("7,10,", "7.0,10.0,")},
     ],
-    ids=["windows", "semicolons", "capitals-and-spaces", "empty-row", "unicode"],
+    ids=[
+        "windows",
+        "semicolons",
+        "capitals-and-spaces",
+        "empty-row",
+        "unicode",
+        "space-before-quote",
+        "blank-tag",
+        "whole-floats",
+    ],
 )
 def test_files_may_be_saved_in_other_ways(tmp_path, options):
     assert read(tmp_path, **options) == read(tmp_path)
 
 
+def test_curly_quotes_make_no_other_tag(tmp_path):
+    catalogue, _, _ = read(tmp_path, lambda text: text.replace("NA", "It\u2019s \u201cnew\u201d"))
+    assert catalogue[0]["tags"][1] == 'it\'s "new"'
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"change": lambda text: text.replace(",", ";")}, r"(?s)ratings.csv.*--delimiter"),
-        ({"change": lambda text: text.replace("7,10,", "7,,")}, "ratings.csv: movieId is empty"),
+        ({"change": lambda text: text.replace(",", ";")}, "ratings.csv.*separated by ','"),
+        (
+            {"change": lambda text: text.replace("7,10,", "7,,")},
+            "ratings.csv, line 3: movieId is empty",
+        ),
         ({"change": lambda text: text.replace("7,10,", "7,1.5,")}, "ratings.csv.*1.5"),
-        ({"change": lambda text: text.replace("7,10,", "7,1.2E+18,")}, r"ratings.csv.*1.2e\+18"),
-        ({"change": lambda text: text.split("\n")[0] + "\n"}, "Too few ratings"),
-        ({"encoding": "latin-1"}, "tags.csv.*UTF8"),
+        ({"change": lambda text: text.replace("7,10,", "7,1.2E+18,")}, r"ratings.csv.*1.2E\+18"),
+        ({"change": lambda text: text.split("\n")[0] + "\n"}, "ratings.csv: no rows"),
+        ({"change": lambda text: "\n".join(text.split("\n")[:4])}, "Too few ratings"),
+        ({"change": lambda text: ""}, "ratings.csv: the file is empty"),
+        ({"change": lambda text: text.replace("7,10,", f"7,{2**63},")}, "line 3.*too large"),
+        ({"change": lambda text: text.replace("7,10,", f"7,{2**53}.0,")}, "line 3.*too large"),
+        ({"encoding": "latin-1"}, "tags.csv.*UTF-8"),
     ],
-    ids=["semicolons", "empty-cell", "fraction", "rounded-id", "no-rows", "latin-1"],
+    ids=[
+        "semicolons",
+        "empty-cell",
+        "fraction",
+        "rounded-id",
+        "no-rows",
+        "few-rows",
+        "empty-file",
+        "huge-id",
+        "inexact-float",
+        "latin-1",
+    ],
 )
 def test_a_file_that_could_be_misread_is_refused(tmp_path, options, message):
     with pytest.raises(SystemExit, match=message):
