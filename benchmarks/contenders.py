@@ -4,6 +4,7 @@ To add one, subclass `Contender` and list it in `CONTENDERS`, or in `DROP_INS`.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, ClassVar
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 import dense_emb
 
 from .inputs import Batch, join_inputs, join_outputs, split_tables
+from .loss import training
+from .timing import Step
 from .workloads import Workload
 
 
@@ -62,9 +65,24 @@ class Contender(ABC):
     def table_gradients(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self.parameters]
 
+    def zero_grad(self) -> None:
+        for table in self.parameters:
+            table.grad = None
+
     def drop_gradients(self, call: Call) -> None:
         for leaf in self.parameters + call.sample_weights:
             leaf.grad = None
+
+    def training(self, calls: list[Call], *after_backward: Callable[[], object]) -> Step:
+        """`after_backward` should free the tables' gradients, so that nobody else pays for it."""
+
+        def finish(call: Call) -> None:
+            for action in after_backward:
+                action()
+            for leaf in call.sample_weights:
+                leaf.grad = None
+
+        return training(self.forward, [(call, call.output_gradients) for call in calls], finish)
 
     def joined_gradient(self, batch: Batch) -> Tensor:
         return join_outputs(self.workload, [bags.output_gradient for bags in batch])

@@ -1,4 +1,4 @@
-"""The floor: the bytes that a step must move, over the bandwidth measured in the same run.
+"""The streaming time: the bytes that a step must move, over the bandwidth measured in the same run.
 
 It is a floor for main memory. A workload that fits in a cache can beat it.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .inputs import Batch
-from .timing import Stopwatch
+from .timing import Stopwatch, in_turn
 from .workloads import Workload
 
 
@@ -47,10 +47,10 @@ def measure_bandwidth(stopwatch: Stopwatch, size: int) -> Bandwidth:
     source, target = torch.ones(2, size // 4, device=stopwatch.device)
     times = stopwatch.medians(
         {
-            "copy": lambda _: target.copy_(source),
-            "read": lambda _: source.sum(),
-            "fill": lambda _: target.zero_(),
-            "update": lambda _: target.add_(source),
+            "copy": in_turn(target.copy_, [[source]]),
+            "read": in_turn(source.sum),
+            "fill": in_turn(target.zero_),
+            "update": in_turn(target.add_, [[source]]),
         }
     )
     passes = {"copy": 2, "read": 1, "fill": 1, "update": 3}

@@ -1,9 +1,13 @@
 """Stands in for the layers above the tables."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .timing import Step
 
 
 class _Loss(torch.autograd.Function):
@@ -19,13 +23,23 @@ class _Loss(torch.autograd.Function):
         return None, *gradients
 
 
-def fresh(gradients: list[Tensor]) -> list[Tensor]:
-    return [gradient.clone() for gradient in gradients]
+def training(
+    forward: Callable[[Any], list[Tensor]],
+    samples: Sequence[tuple[Any, list[Tensor]]],
+    finish: Callable[[Any], object] = lambda inputs: None,
+) -> Step:
+    """A forward, a backward and `finish`, on each pair of inputs and output gradients in turn.
 
-
-def backward(outputs: list[Tensor], gradients: list[Tensor]) -> None:
-    """Empties `gradients` into autograd, so that nobody else holds them, as in a model.
-
-    A gradient that is passed to `Tensor.backward` stays the caller's, so dense_emb must copy it.
+    As in a model, the gradients come from an autograd node, and nobody else holds them: dense_emb
+    would have to copy one that the caller keeps. They are made off the clock.
     """
-    _Loss.apply(gradients, *outputs).backward()
+
+    def work(inputs: Any, gradients: list[Tensor]) -> None:
+        _Loss.apply(gradients, *forward(inputs)).backward()
+        finish(inputs)
+
+    def step(turn: int) -> Callable[[], None]:
+        inputs, gradients = samples[turn % len(samples)]
+        return partial(work, inputs, [gradient.clone() for gradient in gradients])
+
+    return step

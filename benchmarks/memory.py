@@ -1,4 +1,4 @@
-"""The most memory that one step holds, beyond its tables and inputs."""
+"""The most memory that one step holds, beyond its tables, inputs and output gradient."""
 
 import ctypes
 import re
@@ -18,12 +18,13 @@ def release_caches(device: torch.device) -> None:
 
 
 def peak_bytes(step: Step, device: torch.device) -> int | None:
-    """Outputs, gradients and workspace together; None where the system cannot tell."""
+    """Outputs, table gradients and workspace together; None where the system cannot tell."""
     release_caches(device)
+    work = step(0)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        step(0)
+        work()
         return torch.cuda.max_memory_allocated() - before
     # dense_emb's CPU memory does not come from torch's allocator, so count resident pages.
     try:
@@ -32,7 +33,7 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
     except (AttributeError, OSError):
         return None
     before = _resident_high_water()
-    step(0)
+    work()
     return max(_resident_high_water() - before, 0)
 
 

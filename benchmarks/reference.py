@@ -13,6 +13,18 @@ from .workloads import Workload
 
 # Room for float32 sums of a million terms, as a share of a tensor's largest value.
 TOLERANCE = 1e-4
+# The peers add half-precision gradients in half precision. That is inexact, yet worth timing.
+HALF_PRECISION_PEER_TOLERANCE = 0.25
+
+
+class WrongResult(Exception):
+    """A contender disagrees with the reference."""
+
+
+def require_close(result: str, error: float, contender: Contender | None = None) -> None:
+    lenient = contender and not contender.rivals and contender.workload.dtype.itemsize == 2
+    if error > (HALF_PRECISION_PEER_TOLERANCE if lenient else TOLERANCE):
+        raise WrongResult(f"{result} is off by {error:.2g} of the largest value")
 
 
 @dataclass(frozen=True)

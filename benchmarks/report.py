@@ -1,124 +1,117 @@
-"""Results as Markdown tables, which read well in a terminal too."""
+"""Results as Markdown tables, which read well in a terminal too, and as JSON."""
 
+import json
 import os
 import platform
 import re
 import statistics
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
-from .floor import Bandwidth
-from .measure import TITLES, Measurement
-
-Summary = dict[str, dict[str, dict[str, float]]]
+OVER_PEER = "over the faster peer"
 
 
-def describe_machine(device: torch.device) -> str:
-    if device.type == "cuda":
-        parts = [torch.cuda.get_device_name(device)]
-    else:
-        cpuinfo = Path("/proc/cpuinfo")
-        names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
-        parts = [names[0] if names else platform.machine(), f"{torch.get_num_threads()} threads"]
-        if warp_width := os.environ.get("DENSE_EMB_SIMULATE"):
-            parts.append(f"GPU simulator at warp width {warp_width} (times say nothing of a GPU)")
-        if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
-            parts.append("huge pages for torch")
+@dataclass(frozen=True)
+class Row:
+    """A column whose name starts with "over" is a speed-up: the other's time divided by ours."""
+
+    table: str
+    workload: str
+    figures: Mapping[str, float]
+
+    def __str__(self) -> str:
+        figures = "; ".join(f"{column} {self.cell(column)}" for column in self.figures)
+        return f"{self.workload}, {self.table}: {figures}"
+
+    def cell(self, column: str) -> str:
+        if column not in self.figures:
+            return "-"
+        value = self.figures[column]
+        if isinstance(value, int):
+            return str(value)
+        return f"{value:.3f}" if column.endswith(" ms") else f"{value:.2f}"
+
+
+def publish(options: Namespace, rows: list[Row], notes: dict[str, set[str]]) -> None:
+    machine, tables = describe_machine(options), dict[str, list[Row]]()
+    for row in rows:
+        tables.setdefault(row.table, []).append(row)
+    summary = {title: summarize(table) for title, table in tables.items()}
+    remarks = [f"{', '.join(sorted(on))}: {note}" if on else note for note, on in notes.items()]
+
+    print(machine)
+    for title, table in tables.items():
+        print(f"\n### {title}\n\n{markdown_table(table)}\n")
+        for column, ratios in summary[title].items():
+            line = "- Speed-up {}: geometric mean {geometric_mean:.2f}, worst {worst:.2f}"
+            print(line.format(column, **ratios))
+    print("", *remarks, sep="\n")
+    if options.json:
+        results = dict(machine=machine, summary=summary, rows=[*map(asdict, rows)], notes=remarks)
+        options.json.write_text(json.dumps(results, indent=2) + "\n")
+    if options.chart:
+        from .chart import draw_chart
+
+        draw_chart(tables, machine, options.chart)
+
+
+def summarize(table: list[Row]) -> dict[str, dict[str, float]]:
+    speedups = {
+        column: [row.figures[column] for row in table if column in row.figures]
+        for column in _columns(table)
+        if column.startswith("over ")
+    }
+    return {
+        column: {"geometric_mean": statistics.geometric_mean(ratios), "worst": min(ratios)}
+        for column, ratios in speedups.items()
+    }
+
+
+def _columns(table: list[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in table for column in row.figures))
+
+
+def markdown_table(table: list[Row]) -> str:
+    cells = {"workload": [row.workload for row in table]}
+    cells |= {column: [row.cell(column) for row in table] for column in _columns(table)}
+    columns: list[list[str]] = []
+    for title, texts in cells.items():
+        width = max(map(len, [title, *texts]))
+        align = str.rjust if columns else str.ljust
+        rule = "-" * (width - 1) + (":" if columns else "-")
+        columns.append([align(text, width) for text in (title, rule, *texts)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+
+def describe_processor(cpuinfo: str) -> str:
+    """With its numbers, since a virtual machine may give no more of a name than "AMD EPYC"."""
+    fields = dict(re.findall(r"^(.+?)\t*: (.*)$", cpuinfo, re.MULTILINE))
+    keys = "cpu family", "model", "CPU implementer", "CPU part"  # x86's, then Arm's
+    numbers = ", ".join(f"{key} {fields[key]}" for key in keys if key in fields)
+    name = fields.get("model name", platform.machine())
+    return f"{name} ({numbers.removeprefix('cpu ')})" if numbers else name
+
+
+def describe_machine(options: Namespace) -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    parts = [describe_processor(cpuinfo.read_text() if cpuinfo.exists() else "")]
+    parts.append(f"{torch.get_num_threads()} threads")
+    if options.device != "cpu":
+        parts.insert(0, torch.cuda.get_device_name(options.device))
+    elif warp_width := os.environ.get("DENSE_EMB_SIMULATE"):
+        parts.append(f"GPU simulator at warp width {warp_width} (times say nothing of a GPU)")
+    if options.ranks:
+        parts.append(f"{options.ranks} ranks on gloo")
+    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+        parts.append("huge pages for torch")
     parts.append(f"torch {torch.__version__}")
     for package in ("fbgemm_gpu", "fbgemm_gpu_cpu"):
         parts += [f"FBGEMM {found.version}" for found in metadata.distributions(name=package)]
+    if options.scale != 1:
+        parts.append(f"shapes scaled by {options.scale:.3g}")
     return ", ".join(parts)
-
-
-def describe_bandwidth(bandwidth: Bandwidth) -> str:
-    rates = ", ".join(f"{name} {rate / 1e9:.1f}" for name, rate in vars(bandwidth).items())
-    return f"Bandwidth in GB/s: {rates}"
-
-
-def summarize(measurements: list[Measurement]) -> Summary:
-    """The geometric mean and the worst of the speed-ups, by phase and contender."""
-    summary: Summary = {}
-    for phase, group in by_phase(measurements).items():
-        summary[phase] = {}
-        for name in dict.fromkeys(name for m in group for name in m.speedup):
-            ratios = [m.speedup[name] for m in group if name in m.speedup]
-            mean = statistics.geometric_mean(ratios)
-            summary[phase][name] = {"geometric_mean": mean, "worst": min(ratios)}
-    return summary
-
-
-def by_phase(measurements: list[Measurement]) -> dict[str, list[Measurement]]:
-    groups = {phase: [m for m in measurements if m.phase == phase] for phase in TITLES}
-    return {phase: group for phase, group in groups.items() if group}
-
-
-def speed_tables(measurements: list[Measurement], rivals: dict[str, tuple[str, ...]]) -> str:
-    """For each phase, a table for each of ours beside its rivals."""
-    sections = []
-    summary = summarize(measurements)
-    for phase, group in by_phase(measurements).items():
-        for name, peers in rivals.items():
-            rows = [_speed_row(m, name, peers) for m in group if name in m.seconds]
-            if not rows:
-                continue
-            sections += [f"### {TITLES[phase]}: {name}", markdown_table(rows)]
-            if ratios := summary[phase].get(name):
-                sections.append(
-                    f"Speed-up over the faster peer: geometric mean "
-                    f"{ratios['geometric_mean']:.2f}x, worst {ratios['worst']:.2f}x"
-                )
-    return "\n\n".join(sections)
-
-
-def _speed_row(m: Measurement, name: str, peers: tuple[str, ...]) -> dict[str, str]:
-    names = [name, *peers]
-    row = {"workload": m.workload}
-    row |= {f"{n} ms": _number(m.contests[name].get(n), "{:.3f}", 1e3) for n in names}
-    row["speed-up"] = _number(m.speedup.get(name), "{:.2f}x")
-    row["graph ms"] = _number(m.graph_seconds.get(name), "{:.3f}", 1e3)
-    row["floor ms"] = f"{m.floor_seconds * 1e3:.3f}"
-    row["floor/time"] = f"{m.floor_seconds / m.seconds[name]:.0%}"
-    return row | {f"{n} MiB": _number(m.peak_bytes.get(n), "{:.1f}", 2**-20) for n in names}
-
-
-def growth_tables(measurements: list[Measurement], name: str) -> str:
-    """Each phase's growth over its first workload, beside that of the bytes that must move."""
-    sections = []
-    for phase, (base, *grown) in by_phase(measurements).items():
-        rows = [
-            {
-                "workload": m.workload,
-                "work": _ratio(m.floor_bytes, base.floor_bytes),
-                "time": _ratio(m.seconds[name], base.seconds[name]),
-                "memory": _ratio(m.peak_bytes[name], base.peak_bytes[name]),
-            }
-            for m in grown
-        ]
-        sections += [
-            f"### {TITLES[phase]}: growth of {name} over {base.workload}",
-            markdown_table(rows),
-        ]
-    return "\n\n".join(sections)
-
-
-def _number(value: float | None, form: str, unit: float = 1) -> str:
-    return "-" if value is None else form.format(value * unit)
-
-
-def _ratio(value: float | None, base: float | None) -> str:
-    return f"{value / base:.1f}x" if value and base else "-"
-
-
-def markdown_table(rows: list[dict[str, str]]) -> str:
-    """Columns without a figure are left out."""
-    columns: list[list[str]] = []
-    for title in rows[0]:
-        cells = [row[title] for row in rows]
-        if set(cells) != {"-"}:
-            width = max(map(len, [title, *cells]))
-            align = str.rjust if columns else str.ljust
-            rule = "-" * (width - 1) + (":" if columns else "-")
-            columns.append([align(cell, width) for cell in (title, rule, *cells)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))

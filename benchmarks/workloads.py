@@ -1,6 +1,6 @@
 """The shapes that are timed. Every table serves one feature."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -40,6 +40,7 @@ class Workload:
     uniform: bool = False  # ids are uniform, not Zipf
     weighted: bool = False  # with trainable sample weights
     sparse: bool = False
+    published: dict[str, float] = field(default_factory=dict)  # milliseconds, by a table's title
 
     @property
     def batch_sizes(self) -> list[int] | None:
@@ -53,7 +54,8 @@ class Workload:
         return [feature.batch_size * feature.width for feature in self.features]
 
     def scaled(self, scale: float) -> "Workload":
-        return replace(self, features=[feature.scaled(scale) for feature in self.features])
+        features = [feature.scaled(scale) for feature in self.features]
+        return self if scale == 1 else replace(self, features=features, published={})
 
 
 def standard(gpu: bool) -> list[Workload]:
@@ -144,5 +146,52 @@ def large_growth(gpu: bool) -> list[Workload]:
     ]
 
 
-SETS = {"standard": standard, "other": other, "growth": growth}
-OPTIMIZER_SETS = {"standard": large, "other": other, "growth": large_growth}
+def h100(gpu: bool) -> list[Workload]:
+    """The shape of NVIDIA's DynamicEmb benchmark, with the times that it gives for FBGEMM.
+
+    Those are through TorchRec, on an H100, with unpooled ids. Here each id is a bag.
+    """
+    times = {"Forward": 0.41, "SGD": 0.96, "SparseAdam": 1.35}
+    return [Workload("h100", 10 * [Feature(1_600_000, 128, 1, 104_857)], published=times)]
+
+
+def shapes(gpu: bool) -> list[Workload]:
+    """Each width with one table and with 200, and with Zipf and uniform ids.
+
+    A workload's tables hold at most 256 MiB.
+    """
+
+    def shape(width: int, count: int, uniform: bool) -> Workload:
+        rows, ids = min(2_000_000, 2**26 // width), min(2**18, 2**24 // width) * (8 if gpu else 1)
+        bag = 16 if count == 1 else 4
+        feature = Feature(rows // count, width, bag, ids // (count * bag))
+        name = f"{count}x{width}-{'uniform' if uniform else 'zipf'}"
+        return Workload(name, count * [feature], uniform=uniform)
+
+    widths = 1, 3, 16, 33, 100, 257, 1_024
+    return [shape(w, count, u) for w in widths for count in (1, 200) for u in (False, True)]
+
+
+def unpooled(gpu: bool) -> list[Workload]:
+    """A bag's length is a sequence's here."""
+    return [
+        Workload("history", [Feature(1_000_000, 64, 50, 256)]),
+        Workload("long-history", [Feature(200_000, 128, 512, 128)]),
+        Workload("language-model", [Feature(50_257, 768, 1_024, 8)]),
+        Workload("characters", [Feature(256, 32, 512, 64)]),
+        Workload("one-id", [Feature(min(rows, 1_000_000), 16, 1, 4_096) for rows in MLPERF_ROWS]),
+    ]
+
+
+def tiny(gpu: bool) -> list[Workload]:
+    return [workload for workload in standard(gpu) if workload.name == "small"]
+
+
+def columns(gpu: bool) -> list[Workload]:
+    """200,000 ids to pack."""
+    return [Workload("columns", 4 * [Feature(1_000_000, 1, 20, 2_500)])]
+
+
+def counted(gpu: bool) -> list[Workload]:
+    """At their GPU sizes, wherever they are counted."""
+    return standard(True) + [each for each in other(True) if each.name in ("longbag", "threerows")]

@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import math
-import runpy
+import shutil
 import sys
+import weakref
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,19 +13,25 @@ import pytest
 import torch
 from processes import environment_for, python
 
+import dense_emb
+
 sys.path.append(str(Path(__file__).parents[2]))
 
-from benchmarks import training, workloads
+from benchmarks import bare_loop, loss, workloads
+from benchmarks.commands import dense, step
 from benchmarks.contenders import DenseEmb, TorchLoop
-from benchmarks.floor import Bandwidth, Traffic, least_traffic, least_update_traffic
+from benchmarks.floor import Traffic, least_traffic, least_update_traffic
+from benchmarks.harness import PUBLISHED
 from benchmarks.inputs import Bags, make_batches
-from benchmarks.measure import Bench, WrongResult
+from benchmarks.main import main
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import Stopwatch
+from benchmarks.options import parse_options
+from benchmarks.report import OVER_PEER, describe_processor
+from benchmarks.timing import Stopwatch, in_turn
 from benchmarks.workloads import Feature, Workload
 
 CPU = torch.device("cpu")
-WEIGHTED = Workload("weighted", 2 * [Feature(500, 4, 3, 8)], weighted=True)
+WEIGHTED = "--tables 2,500,4,3,8 --weighted --scale 1"
 
 
 @pytest.fixture(autouse=True)
@@ -33,133 +40,184 @@ def in_checkout(monkeypatch):
 
 
 @pytest.fixture
-def command(monkeypatch):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["benchmarks", *map(str, arguments)])
-        runpy.run_module("benchmarks", run_name="__main__")
+def command(tmp_path):
+    def run(arguments, *more):
+        path = tmp_path / "results.json"
+        main([*arguments.split(), *map(str, more), "--quick", "--json", str(path)])
+        return json.loads(path.read_text())
 
     return run
 
 
-def measure(workload, *contenders):
-    stopwatch = Stopwatch(CPU, budget=0, rounds=1)
-    bench = Bench([*contenders], ["forward"], stopwatch, Bandwidth(1, 1, 1, 1), False, print)
-    return bench.measure(workload)
+def milliseconds(row):
+    times = {name[:-3]: time for name, time in row["figures"].items() if name.endswith(" ms")}
+    del times["streaming"]
+    return times
 
 
-def test_every_workload_is_checked_timed_and_summarized(command, tmp_path, capsys):
-    command(*workloads.SETS, "--quick", "--json", tmp_path / "results.json")
-    results = json.loads((tmp_path / "results.json").read_text())
-    names = [workload.name for make in workloads.SETS.values() for workload in make(False)]
-    for phase in ("forward", "backward", "step"):
-        rows = [row for row in results["measurements"] if row["phase"] == phase]
-        assert [row["workload"] for row in rows] == names
-        ratios = []
-        for row in rows:
-            ours = row["seconds"].pop("dense_emb")
-            assert "torch" in row["seconds"]
-            faster_peer = min(row["seconds"].get(peer, math.inf) for peer in ("torch", "fbgemm"))
-            ratios.append(faster_peer / ours)
-        assert [row["speedup"]["dense_emb"] for row in rows] == pytest.approx(ratios)
-        assert results["summary"][phase]["dense_emb"] == pytest.approx(
+def test_every_workload_is_checked_timed_and_summarized(command):
+    results = command("dense standard other growth")
+    sets = workloads.standard, workloads.other, workloads.growth
+    for title in dense.TITLES.values():
+        rows = [row for row in results["rows"] if row["table"] == title]
+        assert [row["workload"] for row in rows] == [w.name for make in sets for w in make(False)]
+        ratios = [
+            min(times["torch"], times.get("fbgemm", math.inf)) / times["dense_emb"]
+            for times in map(milliseconds, rows)
+        ]
+        assert [row["figures"][OVER_PEER] for row in rows] == pytest.approx(ratios)
+        assert results["summary"][title][OVER_PEER] == pytest.approx(
             {"geometric_mean": math.prod(ratios) ** (1 / len(ratios)), "worst": min(ratios)}
         )
-    assert "growth of dense_emb over base" in capsys.readouterr().out
 
 
-def test_whole_steps_are_checked_and_timed_beside_the_peers_that_have_the_rule(command, tmp_path):
-    command(
-        "many",
-        "fp16",
-        "max",
-        "sparse",
-        "--quick",
-        "--json",
-        tmp_path / "results.json",
-        "--optimizers",
-    )
-    rows = json.loads((tmp_path / "results.json").read_text())["measurements"]
-    assert len(rows) == 16
+def test_whole_steps_are_checked_and_timed_beside_the_peers_that_have_the_rule(command):
+    rows = command("step many fp16 max sparse 1x257-zipf")["rows"]
+    assert len(rows) == 20
     fbgemm = {"fbgemm"} if find_spec("fbgemm_gpu") else set()
-    peers = {
-        "sgd": {"torch", *fbgemm},
-        "adagrad": {"torch", *fbgemm},
-        "rowwise": fbgemm,
-        "adam": {"torch"},
-    }
-    for row in rows[:4]:
-        seconds, own = row["seconds"], peers[row["phase"]]
-        assert seconds.keys() == {"dense_emb", "clipped", *own}
-        if own:
-            faster_peer = min(seconds[peer] for peer in own)
-            assert row["speedup"]["dense_emb"] == faster_peer / seconds["dense_emb"]
+    peers = [{"torch", *fbgemm}, {"torch", *fbgemm}, fbgemm, {"torch"}]
+    for row, own in zip(rows[:4], peers, strict=True):
+        assert milliseconds(row).keys() == {"dense_emb", "clipped", *own}
 
 
-def test_a_wrong_update_of_ours_ends_the_run_and_a_peers_is_left_out(monkeypatch):
+def test_a_wrong_update_of_ours_ends_the_run_and_a_peers_is_left_out(command, monkeypatch):
     def measure_with(**changes):
-        monkeypatch.setitem(training.RULES, "wrong", dataclasses.replace(sgd, **changes))
-        stopwatch, bandwidth = Stopwatch(CPU, budget=0, rounds=1), Bandwidth(1, 1, 1, 1)
-        return training.TrainingBench(
-            ["torch"], ["wrong"], stopwatch, bandwidth, False, print
-        ).measure(WEIGHTED)
+        monkeypatch.setitem(step.RULES, "sgd", dataclasses.replace(sgd, **changes))
+        return command(f"step {WEIGHTED} --peers torch --optimizers sgd")
 
     def too_fast(tables):
-        return torch.optim.SGD(tables, 1.001 * training.LR)
+        return torch.optim.SGD(tables, 1.001 * step.LR)
 
-    sgd = training.RULES["sgd"]
-    with pytest.raises(WrongResult, match="its update is off"):
+    sgd = step.RULES["sgd"]
+    with pytest.raises(SystemExit, match="dense_emb's update is off"):
         measure_with(ours=too_fast)
-    (measurement,), (note,) = measure_with(torchs=too_fast)
-    assert not measurement.speedup
-    assert note.startswith("torch is left out: its update is off")
+    results = measure_with(torchs=too_fast)
+    assert OVER_PEER not in results["rows"][0]["figures"]
+    assert "torch is left out: torch's update is off" in results["notes"][0]
 
 
 @pytest.mark.backends("sim32", "gpu")
-def test_whole_steps_run_through_the_gpu_code(backend, command, tmp_path):
-    results = tmp_path / "results.json"
-    command("text", "--quick", "--device", backend.device.type, "--json", results, "--optimizers")
-    rows = json.loads(results.read_text())["measurements"]
-    assert [bool(row["graph_seconds"]) for row in rows] == 4 * [backend.name == "gpu"]
+def test_whole_steps_run_through_the_gpu_code(backend, command):
+    rows = command("step text --device", backend.device.type)["rows"]
+    assert ["graph ms" in row["figures"] for row in rows] == 4 * [backend.name == "gpu"]
 
 
 @pytest.mark.backends("sim32", "gpu")
 def test_runs_through_the_gpu_code(backend, tmp_path):
     arguments = ["--quick", "--device", backend.device.type, "--json", tmp_path / "results.json"]
-    process = python("-m", "benchmarks", "vbe", "bf16", *arguments, **environment_for(backend))
+    environment = environment_for(backend)
+    process = python("-m", "benchmarks", "dense", "vbe", "bf16", *arguments, **environment)
     assert process.returncode == 0, process.stderr
     assert ("simulator" in process.stdout) == bool(backend.warp_width)
-    rows = json.loads((tmp_path / "results.json").read_text())["measurements"]
-    assert [bool(row["graph_seconds"]) for row in rows] == 6 * [backend.name == "gpu"]
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert ["graph ms" in row["figures"] for row in rows] == 6 * [backend.name == "gpu"]
 
 
-def test_drop_ins_are_timed_beside_what_they_replace(command, tmp_path):
+def test_drop_ins_are_timed_beside_what_they_replace(command):
     pytest.importorskip("torchrec", reason="needs TorchRec and FBGEMM")
-    command("small", "vbe", "--quick", "--drop-ins", "--json", tmp_path / "results.json")
-    rows = json.loads((tmp_path / "results.json").read_text())["measurements"]
-    small, variable = (row for row in rows if row["phase"] == "step")
-    pairs = {"EmbeddingBag": "torch", "compat": "fbgemm", "EmbeddingBagCollection": "torchrec"}
-    for ours, peer in pairs.items():
-        seconds = small["contests"][ours]
-        assert seconds.keys() == {ours, peer}
-        assert small["speedup"][ours] == seconds[peer] / seconds[ours]
-    assert variable["seconds"].keys() == {"dense_emb", "torch", "EmbeddingBag", "compat"}
+    rows = command("dense small vbe --drop-ins --phases step")["rows"]
+    assert [[*milliseconds(row)] for row in rows] == [
+        ["dense_emb", "torch", "fbgemm"],
+        ["EmbeddingBag", "torch"],
+        ["compat", "fbgemm"],
+        ["EmbeddingBagCollection", "torchrec"],
+        ["dense_emb", "torch"],
+        ["EmbeddingBag", "torch"],
+        ["compat"],
+    ]
 
 
 def test_own_shape_with_huge_pages_needs_only_torch():
     absent = "sys.modules.update(numpy=None, matplotlib=None, fbgemm_gpu=None)"
     source = f"import runpy, sys; {absent}; runpy.run_module('benchmarks', run_name='__main__')"
     shape = ["--tables", "2,100,5,3,4096", "1,7,3,1,2048", "--mode", "mean", "--dtype", "float16"]
-    process = python("-c", source, *shape, "--quick", "--huge-pages", "--phases", "step")
+    process = python("-c", source, "dense", *shape, "--quick", "--huge-pages", "--phases", "step")
     assert process.returncode == 0, process.stderr
     assert "huge pages for torch" in process.stdout
     assert "| custom" in process.stdout
     assert "fbgemm is left out: it cannot be imported" in process.stdout
 
 
+def test_another_build_takes_its_turns_and_is_checked_too(command, tmp_path, capfd):
+    """The other build is this one, with the wrong rule for Adagrad."""
+    copy = tmp_path / "python/dense_emb"
+    shutil.copytree(Path(dense_emb.__file__).parent, copy)
+    with (copy / "__init__.py").open("a") as file:
+        file.write("from dense_emb import optim\noptim.Adagrad = optim.RowwiseAdagrad\n")
+    with pytest.raises(SystemExit, match="failed, with the error above"):
+        command("step small --peers --optimizers sgd adagrad --against", copy.parent)
+    errors = capfd.readouterr().err
+    assert errors.count("over other build") == 1
+    assert "dense_emb's update is off" in errors
+
+
+def test_the_published_times_stand_only_beside_the_published_shape(command, monkeypatch):
+    (h100,) = parse_options(["step", "h100"]).workloads
+    assert sum(feature.batch_size * feature.bag_length for feature in h100.features) == 1_048_570
+    arguments = "step h100 --peers --optimizers sgd adagrad"
+    assert PUBLISHED not in command(arguments)["rows"][0]["figures"]
+
+    tiny = dataclasses.replace(h100, features=[Feature(10, 4, 1, 2)])
+    monkeypatch.setattr(Workload, "scaled", lambda self, scale: tiny)
+    assert [row["figures"].get(PUBLISHED) for row in command(arguments)["rows"]] == [0.96, None]
+    assert h100.published.keys() <= {
+        *dense.TITLES.values(),
+        *(r.title for r in step.RULES.values()),
+    }
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_the_bare_loop_finds_its_rows_and_leaves_them_as_they_are(command):
+    workload = Workload("odd", [Feature(50, 33, 3, 7), Feature(9, 1, 2, 7)])
+    tables = [torch.randn(feature.rows, feature.width) for feature in workload.features]
+    spans = bare_loop.row_spans(tables, [torch.tensor([48]), torch.tensor([0])])
+    rows = tables[0][48], tables[1][0]
+    assert spans.tolist() == [[row.data_ptr(), row.data_ptr() + row.nbytes] for row in rows]
+    before = [table.clone() for table in tables]
+    bare_loop.bare_loop(tables, make_batches(workload, CPU, 1), updates=True)(0)()
+    assert all(map(torch.equal, tables, before))
+    for arguments in ("step small --optimizers sgd", "dense small --phases forward"):
+        assert "floor" in milliseconds(command(arguments, "--floor", "--peers")["rows"][0])
+
+
+def test_each_backward_gets_a_gradient_that_is_freed_with_it():
+    leaf, gradient, seen = torch.zeros(3, requires_grad=True), torch.arange(3.0), []
+
+    def forward(_):
+        output = 2 * leaf
+        output.register_hook(lambda given: seen.append(weakref.ref(given)))
+        return [output]
+
+    work = loss.training(forward, [(None, [gradient])])(0)
+    work()
+    assert leaf.grad.tolist() == [0, 2, 4]
+    assert seen[0]() is None
+
+
+def test_getting_a_batch_ready_is_off_the_clock(monkeypatch):
+    clock = [0.0]
+
+    def wait(seconds):
+        clock[0] += seconds
+
+    def slow_to_get_ready(turn):
+        wait(100)
+        return lambda: wait(1)
+
+    monkeypatch.setattr(Stopwatch, "_now", lambda self: clock[0])
+    steps = {"one": slow_to_get_ready, "two": in_turn(wait, [[2]])}
+    assert Stopwatch(CPU, budget=0, rounds=3).medians(steps) == {"one": 1, "two": 2}
+
+
+def test_the_processor_is_named_with_its_numbers():
+    cpuinfo = "cpu family\t: 25\nmodel\t\t: 17\nmodel name\t: AMD EPYC\npower management:\n"
+    assert describe_processor(2 * cpuinfo) == "AMD EPYC (family 25, model 17)"
+
+
 @pytest.mark.parametrize(("name", "start"), [("chart.svg", b"<?xml"), ("chart.png", b"\x89PNG")])
 def test_chart(command, tmp_path, name, start):
     pytest.importorskip("matplotlib")
-    command("small", "--quick", "--peers", "torch", "--chart", tmp_path / name)
+    command("dense small --peers torch --chart", tmp_path / name)
     assert (tmp_path / name).read_bytes().startswith(start)
 
 
@@ -173,16 +231,15 @@ def test_chart(command, tmp_path, name, start):
         ("--weighted", "needs --tables"),
         ("--tables 1,9,4,2,8 --mode max --weighted", "MAX takes no sample weights"),
         ("--json absent/results.json", "a folder that exists"),
-        ("--optimizers --drop-ins", "cannot be used with --optimizers"),
+        ("--drop-ins", "unrecognized arguments"),
+        ("--against absent", "the python/ folder"),
         ("--chart chart.gif", ".svg or a .png"),
     ],
 )
-def test_bad_options_are_refused_before_any_work(command, capsys, arguments, message):
+def test_bad_options_are_refused_before_any_work(capsys, arguments, message):
     with pytest.raises(SystemExit):
-        command(*arguments.split())
-    errors = capsys.readouterr().err
-    assert message in errors
-    assert "measuring" not in errors
+        parse_options(["step", *arguments.split()])
+    assert message in capsys.readouterr().err
 
 
 class WrongOutput(DenseEmb):
@@ -221,18 +278,20 @@ class NoSampleWeightGradient(DenseEmb):
         (NoSampleWeightGradient, "sample-weight gradient"),
     ],
 )
-def test_a_wrong_result_of_ours_ends_the_run(contender, result):
-    with pytest.raises(WrongResult, match=f"its {result}"):
-        measure(WEIGHTED, contender)
+def test_a_wrong_result_of_ours_ends_the_run(command, monkeypatch, contender, result):
+    monkeypatch.setattr(dense, "CONTENDERS", [contender])
+    with pytest.raises(SystemExit, match=f"dense_emb's {result}"):
+        command(f"dense {WEIGHTED}")
 
 
-def test_a_wrong_peer_is_left_out():
+def test_a_wrong_peer_is_left_out(command, monkeypatch):
     class WrongPeer(WrongOutput):
         name, rivals = "fbgemm", ()
 
-    (measurement,), (note,) = measure(WEIGHTED, DenseEmb, TorchLoop, WrongPeer)
-    assert [*measurement.seconds] == ["dense_emb", "torch"]
-    assert note.startswith("fbgemm is left out: its ")
+    monkeypatch.setattr(dense, "CONTENDERS", [DenseEmb, TorchLoop, WrongPeer])
+    results = command(f"dense {WEIGHTED} --phases forward")
+    assert [*milliseconds(results["rows"][0])] == ["dense_emb", "torch"]
+    assert "fbgemm is left out: fbgemm's output" in results["notes"][0]
 
 
 def test_the_floor_counts_a_repeated_row_once():
@@ -264,11 +323,6 @@ def test_ids_and_bag_lengths_follow_their_distributions(uniform):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_sees_what_a_step_has_already_freed():
-    assert peak_bytes(lambda _: torch.ones(2**24).sum(), CPU) == pytest.approx(2**26, rel=0.1)
-
-
-def test_the_overhead_script_times_each_layer():
-    process = python("-m", "benchmarks.overhead", "--seconds", "0.01")
-    assert process.returncode == 0, process.stderr
-    for layer in ("only allocates", "without autograd", "µs  dense_emb"):
-        assert layer in process.stdout
+    assert peak_bytes(in_turn(lambda: torch.ones(2**24).sum()), CPU) == pytest.approx(
+        2**26, rel=0.1
+    )

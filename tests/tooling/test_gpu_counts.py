@@ -1,5 +1,6 @@
 """The report of GPU counts runs, and agrees with what can be counted by hand."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -7,19 +8,20 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[2]))
 
-from benchmarks import gpu_counts
+from benchmarks import private
+from benchmarks.commands import gpu_counts
+from benchmarks.main import main
 from benchmarks.workloads import Feature, Workload
-from dense_emb._runtime import libraries, simulator
 
-pytestmark = pytest.mark.skipif("sim" not in libraries.built(), reason="needs the simulator")
+pytestmark = pytest.mark.skipif(not private.has_simulator(), reason="needs the simulator")
 
 
 @pytest.mark.parametrize(("warp_width", "idle_share"), [(32, 0), (64, 0.5)])
 def test_one_bag_of_32_vectors_a_row(warp_width, idle_share):
     workload = Workload("one", [Feature(rows=1000, width=128, bag_length=8, batch_size=1)])
-    before = simulator.simulated_warp_width
+    before = private.simulated_warp_width()
     counts = gpu_counts.count(workload, warp_width)
-    assert simulator.simulated_warp_width == before
+    assert private.simulated_warp_width() == before
     forward = counts["forward"]
     assert (forward.busiest_loads, forward.mean_loads, forward.idle_share) == (8, 8, idle_share)
     assert 1 <= forward.bytes_over_minimum < 1.1
@@ -43,8 +45,8 @@ def test_the_backward_spreads_many_small_tables_over_blocks():
     assert gpu_counts.count(workload, 32)["backward"].busiest_loads == 4  # a window
 
 
-def test_the_report_has_both_passes_of_ten_workloads(capsys):
-    gpu_counts.main(["--elements", "4e5"])
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
-    assert len({row[0] for row in rows}) == 10
-    assert [row[2] for row in rows] == 10 * ["forward", "backward"]
+def test_the_report_has_both_passes_of_ten_workloads(tmp_path):
+    main(["gpu-counts", "--elements", "4e5", "--json", str(tmp_path / "counts.json")])
+    rows = json.loads((tmp_path / "counts.json").read_text())["rows"]
+    assert len({row["workload"] for row in rows}) == 10
+    assert [row["table"] for row in rows] == 10 * ["Forward", "Backward"]

@@ -1,12 +1,9 @@
-"""The benchmarks that have commands of their own run. No test here judges a time."""
+"""The benchmark's smaller subcommands run. No test here judges a time."""
 
-import contextlib
 import functools
-import io
 import sys
 
 import pytest
-import ranks
 import torch
 from example_runs import CHECKOUT
 
@@ -14,34 +11,32 @@ import dense_emb
 
 sys.path.append(str(CHECKOUT))
 
-from benchmarks import quantized, sequences
+from benchmarks import workloads
+from benchmarks.main import main
 
 
-def test_every_form_of_ids_is_timed(monkeypatch, capsys):
+def test_every_form_of_ids_is_timed(capsys):
     pytest.importorskip("pandas")
     pytest.importorskip("pyarrow")
-    from benchmarks import packing
+    from benchmarks.commands import pack
 
-    monkeypatch.setattr(sys, "argv", ["packing", "--ids", "400", "--seconds", "0.001"])
-    packing.main()
+    main(["pack", "--quick"])
     output = capsys.readouterr().out
-    assert all(f"| {name} |" in output for name, *_ in packing.FORMS)
+    assert all(f"| {name} " in output for name, *_ in pack.FORMS)
 
 
-def test_sequences_are_timed_only_if_they_are_right(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["sequences", "--scale", "0.002", "--seconds", "0.001"])
-    sequences.main()
+def test_unpooled_lookups_are_timed_only_if_they_are_right(monkeypatch, capsys):
+    main(["embedding", "--quick"])
     output = capsys.readouterr().out
-    assert all(f"| {workload.name} |" in output for workload in sequences.WORKLOADS)
+    assert all(output.count(f"| {each.name} ") == 3 for each in workloads.unpooled(False))
 
     monkeypatch.setattr(dense_emb.Embedding, "forward", lambda self, ids: self.weight[ids.flip(0)])
     with pytest.raises(SystemExit, match="Wrong result"):
-        sequences.main()
+        main(["embedding", "--quick"])
 
 
 def test_quantized_tables_are_timed_only_if_they_are_right(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["quantized", "--quick", "many", "text"])
-    quantized.main()
+    main(["quantized", "--quick", "many", "text"])
     output = capsys.readouterr().out
     assert output.count("| text ") == output.count("Speed-up over the faster peer") == 2
     assert "is off by" not in output  # a peer would be left out
@@ -49,18 +44,19 @@ def test_quantized_tables_are_timed_only_if_they_are_right(monkeypatch, capsys):
     inexact = functools.partial(dense_emb.quantize, output_dtype=torch.bfloat16)
     monkeypatch.setattr(dense_emb, "quantize", inexact)
     with pytest.raises(SystemExit, match="Wrong result"):
-        quantized.main()
+        main(["quantized", "--quick", "many"])
 
 
-def _time_sharded_steps():
-    from benchmarks import sharded
-
-    options = ["--workloads", "small", "--optimizers", "sgd", "rowwise", "--scale", "0.01"]
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        sharded.measure(sharded.parse([*options, "--rounds", "1"]))
-    return output.getvalue()
+def test_the_stages_of_a_dense_and_of_a_lazy_step_are_timed(capsys):
+    main(["overhead", "--quick"])
+    dense, lazy = capsys.readouterr().out.split("### A lazy step")
+    assert "autograd alone ms" in dense
+    assert "forward and backward ms" in lazy
 
 
-def test_sharded_steps_agree_with_torchrecs_and_are_timed():
+def test_sharded_steps_agree_with_torchrecs_and_are_timed(capfd):
     pytest.importorskip("torchrec")
-    assert "| small | rowwise |" in ranks.run(2, _time_sharded_steps)[0]
+    main(["sharded", "small", "--quick", "--fused", "sgd", "rowwise"])
+    output = capfd.readouterr().out
+    assert "2 ranks on gloo" in output
+    assert output.count("| small ") == output.count("| torchrec ms |") == 2

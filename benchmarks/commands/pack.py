@@ -1,12 +1,7 @@
-"""Times `pack` on each form of 200,000 ids, beside a plain copy of as many int64 values.
+"""Times `pack` on each form of ids, beside a plain copy of as many int64 values."""
 
-python -m benchmarks.packing
-python -m benchmarks.packing --features 20 --bag-length 1
-"""
-
-import argparse
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -16,9 +11,10 @@ import torch
 
 import dense_emb
 
-from .options import positive
-from .report import describe_machine
-from .timing import Stopwatch
+from ..harness import Contest, Run
+from ..reference import WrongResult
+from ..timing import in_turn
+from ..workloads import Workload
 
 
 def as_arrow(values: Any, lengths: Any) -> Any:
@@ -68,44 +64,23 @@ def pack_with_torch(ids: dict[str, list[list[int]]]) -> tuple[torch.Tensor, torc
     return torch.tensor(list(itertools.chain(*bags))), torch.tensor([0, *map(len, bags)]).cumsum(0)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ids", type=int, default=200_000, help="over all features")
-    parser.add_argument("--features", type=int, default=4)
-    parser.add_argument("--bag-length", type=int, default=20, help="the mean; flat forms have 1")
-    parser.add_argument("--seconds", type=positive, default=0.5, help="for each form")
-    options = parser.parse_args()
-    device, rows = torch.device("cpu"), 1_000_000
-    stopwatch = Stopwatch(device, options.seconds, rounds=1)
-
-    rng = numpy.random.default_rng(0)
-    bags = max(1, options.ids // options.features // options.bag_length)
-    count = bags * options.bag_length
-    features = {
-        f"feature {number}": (
-            rng.integers(rows, size=count),
-            rng.multinomial(count, [1 / bags] * bags),
-        )
-        for number in range(options.features)
-    }
+def measure(run: Run, workload: Workload) -> Iterator[Contest]:
+    rng, features, rows = numpy.random.default_rng(0), {}, {}
+    for number, feature in enumerate(workload.features):
+        bags, count = feature.batch_size, feature.batch_size * feature.bag_length
+        lengths = rng.multinomial(count, [1 / bags] * bags)
+        features[f"t{number}"] = rng.integers(feature.rows, size=count), lengths
+        rows[f"t{number}"] = feature.rows
     all_ids = numpy.concatenate([values for values, _ in features.values()])
 
-    def report(name: str, pack: Callable[[Any], Any], form: Callable[[Any, Any], Any]) -> None:
+    def contest(case: str, pack: Callable[[Any], Any], form: Callable[[Any, Any], Any]) -> Contest:
         ids = {feature: form(*pair) for feature, pair in features.items()}
         if len(pack(ids)[0]) != len(all_ids):
-            raise SystemExit(f"{name} lost some ids")
-        times = stopwatch.medians({"pack": lambda _: pack(ids), "copy": lambda _: all_ids.copy()})
-        micros, nanos = times["pack"] * 1e6, times["pack"] * 1e9 / len(all_ids)
-        print(f"| {name} | {micros:,.0f} | {nanos:.2f} | {times['pack'] / times['copy']:.1f} |")
+            raise WrongResult(f"{case} lost some ids")
+        step, beside = in_turn(pack, [[ids]]), {"copy": in_turn(all_ids.copy)}
+        return Contest(workload.name, step, beside=beside, name="pack", case=case, ids=len(all_ids))
 
-    print(describe_machine(device))
-    print(f"{len(all_ids):,} ids in {options.features} features\n")
-    print("| Form | µs | ns for each id | Times a plain copy |\n|---|---|---|---|")
-    for name, hashed, form in FORMS:
-        tables = dict.fromkeys(features, dense_emb.Table(rows, 1, hashed=hashed))
-        report(name, dense_emb.EmbeddingBags(tables, device="meta").pack, form)
-    report("Nested lists, by `torch.tensor` in place of `pack`", pack_with_torch, as_lists)
-
-
-if __name__ == "__main__":
-    main()
+    for case, hashed, form in FORMS:
+        tables = {name: dense_emb.Table(size, 1, hashed=hashed) for name, size in rows.items()}
+        yield contest(case, dense_emb.EmbeddingBags(tables, device="meta").pack, form)
+    yield contest("Nested lists, by `torch.tensor` in place of `pack`", pack_with_torch, as_lists)
