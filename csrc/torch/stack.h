@@ -44,6 +44,14 @@ inline std::string Stack::take() {
   return {bytes, length};
 }
 
+// Tables come in lists. torch releases the GIL for a call, so another thread may resize one.
+template <>
+inline Tensors Stack::take() {
+  Tensors tensors = torch::stable::detail::to<Tensors>(values_[taken_++]);
+  for (Tensor& tensor : tensors) tensor = snapshot_of(tensor);
+  return tensors;
+}
+
 template <>
 inline LayoutArguments Stack::take() {
   return {take<Sizes>(), take<Sizes>(), take<Sizes>(), take<Sizes>(),

@@ -6,6 +6,22 @@
 
 namespace dense_emb {
 
+Tensor snapshot_of(const Tensor& tensor) try {
+  const int32_t device = device_of(tensor).type;
+  if (device != aoti_torch_device_type_cpu() && device != aoti_torch_device_type_cuda()) {
+    return tensor;
+  }
+  if (tensor.layout() != torch::headeronly::Layout::Strided) return tensor;
+  // If the assignment comes between these reads, `check_storage` still judges the result.
+  const SizesRef sizes = tensor.sizes(), strides = tensor.strides();
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), sizes.size(), sizes.data(),
+                                                        strides.data(), 0, &handle));
+  return Tensor(handle);
+} catch (const std::exception&) {
+  return tensor;  // for the operator to refuse
+}
+
 void check_storage(const Tensor& tensor, const char* name, int64_t number) {
   const int32_t device = device_of(tensor).type;
   // The tensors of other devices may have no storage of their own.

@@ -23,6 +23,10 @@ inline Sizes sizes_of(const Tensor& tensor) {
   return {sizes.begin(), sizes.end()};
 }
 
+// A new tensor over the same memory, which it keeps alive. So its shape and address stay valid when
+// another thread assigns `tensor.data`. Never throws: a tensor that has no such memory is returned.
+Tensor snapshot_of(const Tensor& tensor);
+
 // Refuses a strided tensor that reaches past the end of its storage, as when FSDP has freed that.
 // `number` is its place in a list.
 void check_storage(const Tensor& tensor, const char* name = "a tensor", int64_t number = -1);

@@ -59,6 +59,7 @@ def pool(
     feature_names: str,
 ) -> tuple[Tensor, Tensor]:
     libraries.warn_if_gpu_backend_is_missing(indices)
+    weights = [weight.detach() for weight in weights]  # another thread may replace their memory
     torch.ops.dense_emb.check_arguments(indices, offsets, *layout, weights, sample_weights)
     tables = _tables(weights, layout)
     return pool_tables(

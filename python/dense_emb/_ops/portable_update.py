@@ -90,6 +90,7 @@ def _scaled(gradient: Tensor, scale: float) -> Tensor:
 
 def update(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> None:
     options, state = table.options, table.state
+    stored = table.weight.detach()  # another thread may replace its memory
     step, lr = int(table.step.add_(1)), float(options.lr)
     step_size = lr / (1 + (step - 1) * options.lr_decay)
     if table.gradient_scale is not None:
@@ -97,7 +98,7 @@ def update(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> No
     is_used = (gradient != 0).any(dim=1)
     rows, gradient = rows[is_used], gradient[is_used]
 
-    weight = table.weight[rows].to(gradient.dtype)
+    weight = stored[rows].to(gradient.dtype)
     if options.decoupled_weight_decay:
         weight = weight * (1 - lr * options.weight_decay)
     elif options.weight_decay != 0:
@@ -119,10 +120,10 @@ def update(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> No
         step_size *= math.sqrt(1 - beta2**step) / (1 - beta1**step)
     weight = weight - step_size * direction
 
-    dtype = table.weight.dtype
+    dtype = stored.dtype
     if options.stochastic_rounding and dtype.itemsize == 2:
         weight = _round_stochastically(weight, dtype, _random_bits(table, step, rows))
-    table.weight[rows] = weight.to(dtype)
+    stored[rows] = weight.to(dtype)
 
 
 def _mix_bits(bits: _Bits) -> _Bits:
