@@ -13,6 +13,7 @@ from torch.jit import is_scripting
 from dense_emb._arguments import one_table_layout, padding_row, require_tensor
 from dense_emb._embedding_bag import require_jagged, shrink_rows
 from dense_emb._exact_class import notice_attribute, notice_tracer
+from dense_emb._loading import CheckedLoading
 from dense_emb._ops.call import check_readable
 from dense_emb._ops.lookup import lookup
 from dense_emb._ops.torch_private import is_exporting, parameter_of, reshaped_for_good
@@ -21,7 +22,7 @@ from dense_emb._serving.torch_lookup import torch_rows
 torch.fx.wrap("embedding")  # as for `embedding_bag`
 
 
-class Embedding(nn.Embedding):
+class Embedding(nn.Embedding, CheckedLoading):
     """`torch.nn.Embedding` on dense_emb's kernels: the same arguments, attributes and state.
 
     It is a subclass, so code that looks for torch's module finds it.

@@ -12,6 +12,7 @@ from torch.jit import is_scripting
 
 from dense_emb._arguments import one_table_layout, require_tensor
 from dense_emb._exact_class import notice_attribute, notice_tracer
+from dense_emb._loading import CheckedLoading
 from dense_emb._ops.call import check_readable
 from dense_emb._ops.lookup import lookup
 from dense_emb._ops.torch_private import parameter_of
@@ -20,7 +21,7 @@ from dense_emb._ops.torch_private import parameter_of
 torch.fx.wrap("embedding_bag")
 
 
-class EmbeddingBag(nn.EmbeddingBag):
+class EmbeddingBag(nn.EmbeddingBag, CheckedLoading):
     """`torch.nn.EmbeddingBag` on dense_emb's kernels: the same arguments, attributes and state.
 
     It is a subclass, so code that looks for torch's module finds it, as DDP does to learn that a

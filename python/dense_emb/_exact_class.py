@@ -14,7 +14,7 @@ _QUANTIZER = (
 )
 _OPACUS = (
     "Opacus has no rule for dense_emb's {}, and its fallback fails on a call with offsets. Give it "
-    "dense_emb.to_torch(model), which shares the model's parameters"
+    "dense_emb.to_torch(model, share=True), which holds the model's parameters"
 )
 
 

@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -139,6 +140,7 @@ class EmbeddingBags(NamedTables):
 
         That is `[batch, sum of the features' widths]`, or 1-D with `batch_sizes`.
         """
+        self._require_current_weights()
         weights = parameters_of(self, self._weight_names)
         layout = Layout(
             table_shapes(weights),
@@ -153,7 +155,8 @@ class EmbeddingBags(NamedTables):
         if self._sharded_lookup is None and any(map(is_dtensor, set(map(type, weights)))):
             raise TypeError(
                 "a table is a DTensor, which needs dense_emb.distributed.EmbeddingBagsParallel. "
-                "Under fully_shard, call the module itself, not its forward"
+                "Under fully_shard, call the module itself, not its forward, and shard a module "
+                "that holds both it and its selections"
             )
         pool = lookup if self._sharded_lookup is None else self._sharded_lookup
         return pool(
@@ -170,14 +173,18 @@ class EmbeddingBags(NamedTables):
     def resize(
         self, table: str, num_embeddings: int, optimizer: torch.optim.Optimizer | None = None
     ) -> None:
-        """Grows a table to `[num_embeddings, embedding_dim]`, between two training steps.
+        """Grows a table to `[num_embeddings, embedding_dim]`.
 
         The old rows and the padding row stay where they are. New rows are drawn with `init_std`.
         The parameter stays the same object, so selections and tied tables grow too.
 
         Args:
             optimizer: the one that trains the table. Its state is kept, and starts afresh for the
-                new rows.
+                new rows. One that steps in the backward is found without this.
+
+        Raises:
+            ValueError: for a table that is hashed, sharded, parametrized, in shared memory or a
+                mapped file, or a view of a larger buffer.
 
         Example:
             >>> bags.resize("items", len(bags.weights["items"]) + 500, optimizer)
@@ -195,7 +202,14 @@ class EmbeddingBags(NamedTables):
                 f"num_embeddings is {rows}, but table {table!r} has {len(weight)} rows, and can "
                 f"only grow, to at most {_MAX_ROWS}"
             )
-        grow(weight, rows, self._tables[table].init_std, optimizer)
+        grow(table, weight, rows, self._tables[table].init_std, optimizer)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_sharded_lookup":  # it goes with the sharded tables
+            for relative in self._relatives():
+                if set(relative._weight_names) <= set(self._weight_names):
+                    vars(relative)[name] = value
 
     def _empty_like(
         self, tables: Mapping[str, Table], features: Mapping[str, str]

@@ -16,9 +16,11 @@ from dense_emb._arguments import (
     padding_row,
     require_tensor,
 )
+from dense_emb._loading import CheckedLoading, Options
 from dense_emb._ops.layout import output_shape, split_output
 from dense_emb._ops.torch_private import registered_tensor
 from dense_emb._packing import Packer
+from dense_emb._selections import SharedTables
 
 if TYPE_CHECKING:
     from dense_emb._module import Table
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 Self = TypeVar("Self", bound="NamedTables")
 
 
-class NamedTables(nn.Module):
+class NamedTables(SharedTables, CheckedLoading):
     """Gives `pack`, `split`, `select` and `weights`.
 
     A subclass registers a parameter or buffer under each of `_weight_names`, and defines `forward`
@@ -75,8 +77,8 @@ class NamedTables(nn.Module):
     def select(self: Self, features: Iterable[str]) -> Self:
         """A module with just these features, in this order, and the tables that they read.
 
-        The tables are shared, as tied parameters are. So select after anything that replaces
-        them, such as `to_empty`, `load_state_dict(assign=True)` or sharding.
+        The tables are shared, and stay so when either module's parameter is replaced, as by
+        `to_empty`, `load_state_dict(assign=True)` or sharding.
 
         Example:
             >>> user_tower = bags.select(["user", "history"])
@@ -96,6 +98,7 @@ class NamedTables(nn.Module):
         selection = self._empty_like(tables, chosen)
         for name, weight in stored.items():
             setattr(selection, name, weight)
+        self._share_with(selection)
         return selection.train(self.training)
 
     def extra_repr(self) -> str:
@@ -106,6 +109,12 @@ class NamedTables(nn.Module):
         """A module with this one's options, whose tables are on the meta device."""
         raise NotImplementedError
 
+    def _table_options(self) -> dict[str, Options]:
+        return {
+            key: {"hashed": table.hashed, "padding_idx": _padding_from_start(table)}
+            for key, table in zip(self._weight_names, self._tables.values(), strict=True)
+        }
+
     def _width(self, table: str) -> int:
         return self._tables[table].embedding_dim
 
@@ -115,6 +124,7 @@ class NamedTables(nn.Module):
         return weight if weight is not None and weight.dim() == 2 else None
 
     def _stored_weight(self, table: str, purpose: str) -> Tensor:
+        self._require_current_weights()
         weight = self._registered_weight(table)
         if weight is None:
             raise ValueError(
@@ -129,13 +139,15 @@ class NamedTables(nn.Module):
         for name, table in self._tables.items():
             weight = self._registered_weight(name)
             if weight is not None and len(weight) > table.num_embeddings and not table.hashed:
-                padding = table.padding_idx
-                if padding is not None:
-                    padding = padding_row(padding, table.num_embeddings)
                 tables[name] = dataclasses.replace(
-                    table, num_embeddings=len(weight), padding_idx=padding
+                    table, num_embeddings=len(weight), padding_idx=_padding_from_start(table)
                 )
         return tables
+
+
+def _padding_from_start(table: Table) -> int | None:
+    padding = table.padding_idx
+    return None if padding is None else padding_row(padding, table.num_embeddings)
 
 
 class _Weights(Mapping[str, Any]):
@@ -147,6 +159,7 @@ class _Weights(Mapping[str, Any]):
     def __getitem__(self, table: str) -> Any:
         if table not in self._module._tables:
             raise KeyError(table)
+        self._module._require_current_weights()
         return getattr(self._module, f"{table}_weight")
 
     def __iter__(self) -> Iterator[str]:

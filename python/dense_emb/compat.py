@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from dense_emb import _ids
 from dense_emb._arguments import feature_tables, flatten_batch_sizes, require_tensor
+from dense_emb._loading import CheckedLoading, Options
 from dense_emb._module import Table
 from dense_emb._ops.layout import flat_layout, split_flat
 from dense_emb._ops.lookup import lookup
 from dense_emb._ops.marks import mark_flat
-from dense_emb._ops.torch_private import parameter_of
+from dense_emb._ops.torch_private import parameter_of, scripted_version_of
 from dense_emb._runtime.memory import prefer_huge_pages
 
 __all__ = ["DenseTableBatchedEmbeddingBagsCodegen", "PoolingMode", "SparseType"]
@@ -55,7 +56,7 @@ _DTYPES = {
 }
 
 
-class DenseTableBatchedEmbeddingBagsCodegen(nn.Module):
+class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
     """Lookups in many tables, with the arguments and the state dict of FBGEMM's module.
 
     Args:
@@ -71,6 +72,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(nn.Module):
     """
 
     embedding_specs: list[tuple[int, int]]
+    feature_dims: Tensor
     hash_size_cumsum: Tensor
     # TorchScript holds `pooling_mode` as an int, and an enum's `value` is slow to read.
     _MEAN: Final[int] = PoolingMode.MEAN.value
@@ -158,6 +160,8 @@ class DenseTableBatchedEmbeddingBagsCodegen(nn.Module):
             `[batch, total_D]`. For a variable batch it is 1-D: for each rank, for each feature, a
             row-major `[batch size, width]` block. With NONE it is `[ids, width]`.
         """
+        if torch.jit.is_scripting():
+            self._check_loaded_layout()
         batch_sizes: list[int] = []
         if batch_size_per_feature_per_rank is not None:
             batch_sizes = _flatten(batch_size_per_feature_per_rank, len(self.feature_table_map))
@@ -203,6 +207,25 @@ class DenseTableBatchedEmbeddingBagsCodegen(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.embedding_specs}, {self.feature_table_map}, {self.pooling_mode.name}"
+
+    def __prepare_scriptable__(self) -> "DenseTableBatchedEmbeddingBagsCodegen":
+        layout = self._saved_layout()
+        self._own_layout = layout["hash_size_cumsum"] + layout["feature_dims"]
+        self._checked_version = -1
+        return self
+
+    def _check_loaded_layout(self) -> None:
+        """A script loads any checkpoint of its size. Reading the buffers waits, so do it once."""
+        buffer = self.hash_size_cumsum
+        version = scripted_version_of(buffer)
+        if version != self._checked_version:
+            loaded: list[int] = torch.cat([buffer, self.feature_dims]).tolist()
+            if loaded != self._own_layout:
+                raise RuntimeError(
+                    "this module has loaded a checkpoint with other embedding_specs or another "
+                    "feature_table_map"
+                )
+            self._checked_version = version
 
     def _mask_gradient(
         self, sample_weights: Tensor, wanted: Tensor, offsets: Tensor, batch_sizes: list[int]
@@ -308,6 +331,9 @@ class DenseTableBatchedEmbeddingBagsCodegen(nn.Module):
         if self.hash_size_cumsum is not before:  # `to_empty` and `type` spoil the buffers
             self._write_buffers()
         return self
+
+    def _table_options(self) -> dict[str, Options]:
+        return {"weights": {}}
 
     def _load_from_state_dict(
         self,

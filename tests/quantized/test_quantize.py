@@ -126,10 +126,10 @@ def test_neither_quantizing_nor_a_lookup_holds_a_table_of_floats(backend, bits):
     assert largest.elements == 3 * 32
 
 
-def test_the_model_is_unchanged_and_its_other_parameters_are_shared(bits):
+def test_the_model_is_unchanged_and_its_other_parameters_can_be_shared(bits):
     model = make_model()
     before = copy.deepcopy(model)
-    quantized = quantize(model, bits)
+    quantized = quantize(model, bits, share=True)
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert [type(m) for m in model.modules()] == [type(m) for m in before.modules()]
     assert quantized.linear.weight is model.linear.weight
@@ -143,7 +143,7 @@ def test_tied_tables_stay_tied_and_a_tied_layer_keeps_its_floats():
     model["tower"] = model.bags.select(["y"])
     quantized = quantize(model).to("cpu", torch.float32)
     assert quantized.bags.a_weight is quantized.bags.b_weight is quantized.tower.b_weight
-    assert quantized.linear.weight is model.rows.weight
+    assert quantized.linear.weight.equal(model.rows.weight)
 
 
 def test_max_norm_is_applied_to_the_copy():
@@ -203,7 +203,7 @@ def test_one_warning_names_every_other_table():
     with pytest.warns(UserWarning, match=text) as caught:
         quantized = quantize(model)
     assert [warning.filename for warning in caught] == [__file__]
-    assert quantized.plain.weight is model.plain.weight
+    assert quantized.plain.weight.equal(model.plain.weight)
     assert quantized.bag.weight.dtype == torch.uint8
 
 

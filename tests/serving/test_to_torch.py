@@ -1,4 +1,4 @@
-"""`to_torch`: the same results from torch's operators, in a copy that shares the parameters."""
+"""`to_torch`: the same results from torch's operators, in a copy of the model."""
 
 import io
 import math
@@ -43,7 +43,7 @@ class Splitter(nn.Module):
 @pytest.mark.parametrize("modes", [("sum", "mean"), ("mean", "max")], ids="-".join)
 def test_outputs_and_gradients(device, form, size, modes):
     bags, batch = make_bags(device, modes), make_batch(device, size, weighted="max" not in modes)
-    output, by_feature = form(Splitter(to_torch(bags)))(*batch)
+    output, by_feature = form(Splitter(to_torch(bags, share=True)))(*batch)
     torch.testing.assert_close(by_feature, bags.split(output, batch.batch_sizes), rtol=0, atol=0)
     assert_right(output, lookup_of(bags, batch, modes))
 
@@ -73,13 +73,13 @@ def test_non_finite_rows_reach_only_their_own_bags():
             table[3], table[9, 1], table[10], table[5] = math.nan, math.nan, -math.inf, table[4]
     ids = from_bags([[3], [3, 1], [1, 9, 2], [10], [], [5, 4]] * 3, [])
     batch = dense_emb.Batch(ids.indices, ids.offsets, None, None)
-    assert_right(to_torch(bags)(*batch), lookup_of(bags, batch, modes))
+    assert_right(to_torch(bags, share=True)(*batch), lookup_of(bags, batch, modes))
 
 
 def test_sparse_gradients_stay_sparse():
     bags, batch = make_bags("cpu", sparse=True), make_batch("cpu", 6)
     ours, torchs = (
-        torch.autograd.grad(module(*batch).sum(), bags.b_weight)[0].coalesce()
+        torch.autograd.grad(module(*batch).sum(), module.b_weight)[0].coalesce()
         for module in (bags, to_torch(bags))
     )
     torch.testing.assert_close(torchs, ours)
@@ -177,13 +177,13 @@ def test_a_loaded_script_follows_its_parameters():
     assert_output_is_right(loaded(*batch), lookup_of(other, batch))
 
 
-def test_the_copy_shares_parameters_and_nothing_else():
+def test_a_sharing_copy_shares_parameters_and_nothing_else():
     model = Model()
     model.again, model.bag.weight = model.bags, model.bags.a_weight
     seen = []
     model.bags.register_forward_hook(lambda module, *_: seen.append(module))
     kinds = [type(module) for module in model.modules()]
-    plain = to_torch(model)
+    plain = to_torch(model, share=True)
     assert list(plain.state_dict()) == list(model.state_dict())
     assert list(map(id, plain.parameters())) == list(map(id, model.parameters()))
     assert (type(plain.bag), type(plain.rows)) == (nn.EmbeddingBag, nn.Embedding)
@@ -262,7 +262,7 @@ def test_the_fbgemm_drop_in_becomes_fbgemms_module():
     theirs = to_torch(ours)
     assert torch.get_rng_state().equal(random_state)
     assert type(theirs) is fbgemm.DenseTableBatchedEmbeddingBagsCodegen
-    assert theirs.weights is ours.weights
+    assert theirs.weights.data_ptr() != ours.weights.data_ptr()
     torch.testing.assert_close(theirs.state_dict(), ours.state_dict())
     torch.testing.assert_close(theirs(*inputs), ours(*inputs))
     assert b"dense_emb." not in pickle.dumps(theirs)

@@ -123,6 +123,32 @@ def registered_tensor(module: Any, name: str) -> Tensor | None:
     return module._parameters.get(name, module._buffers.get(name))
 
 
+def tensor_dicts(module: Any) -> list[dict[str, Tensor | None]]:
+    """The dicts in which a module keeps its own parameters and buffers."""
+    return [module._parameters, module._buffers]
+
+
+def replace_tensor(module: Any, name: str, tensor: Tensor) -> None:
+    """Replaces a parameter or buffer, past the module's `__setattr__`."""
+    (module._parameters if name in module._parameters else module._buffers)[name] = tensor
+
+
+def saved_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
+    """What the module will get as `local_metadata` when it loads. A plain dict has none."""
+    return getattr(state_dict, "_metadata", {}).get(prefix[:-1], {})
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    """Whether a backward calls hooks that were registered on this tensor."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def intercept_ddp_forward(ddp: Any, parameter: Tensor, function: Callable[..., Any]) -> None:
+    """If `ddp` replicates `parameter`, `function` replaces the first step of its forward."""
+    if any(held is parameter for held in vars(ddp).get("_module_parameters", [])):
+        ddp._pre_forward = function
+
+
 def reshaped_for_good(result: Tensor, shape: list[int]) -> Tensor:
     """A view that autograd takes for a new tensor. Nothing else may use `result`.
 
@@ -134,6 +160,11 @@ def reshaped_for_good(result: Tensor, shape: list[int]) -> Tensor:
 def version_of(tensor: Tensor) -> int:
     """Grows with each change in place."""
     return tensor._version
+
+
+def scripted_version_of(tensor: Tensor) -> int:
+    """`version_of` as TorchScript takes it. An inference tensor has none, and gives 0."""
+    return 0 if tensor.is_inference() else torch.ops.aten._version(tensor)
 
 
 def base_of(tensor: Tensor) -> Tensor:

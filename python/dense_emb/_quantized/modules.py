@@ -4,7 +4,7 @@ Each table is a uint8 parameter without a gradient. Unlike a buffer, it stays ti
 """
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.fx
@@ -19,6 +19,7 @@ from dense_emb._arguments import (
 )
 from dense_emb._embedding import one_id_bags
 from dense_emb._embedding_bag import bag_inputs, require_jagged
+from dense_emb._loading import CheckedLoading, Options
 from dense_emb._module import Table
 from dense_emb._named_tables import NamedTables
 from dense_emb._ops.layout import Layout
@@ -30,7 +31,7 @@ torch.fx.wrap("_embedding_bag")
 torch.fx.wrap("_embedding")
 
 
-class Quantized(nn.Module):
+class Quantized(CheckedLoading):
     """A module whose tables have `bits` bits an element, and whose output is of `output_dtype`."""
 
     bits: int
@@ -41,18 +42,9 @@ class Quantized(nn.Module):
             "a quantized module cannot be scripted; use torch.export or torch.compile"
         )
 
-    def _load_from_state_dict(
-        self, state_dict: Mapping[str, Any], prefix: str, *rest: Any, **options: Any
-    ) -> None:
-        # torch would cast a float table, which at 4 bits and width 8 even has the right shape.
-        for name, weight in self.named_parameters(recurse=False, remove_duplicate=False):
-            given = state_dict.get(prefix + name)
-            if weight.dtype == torch.uint8 and getattr(given, "dtype", torch.uint8) != torch.uint8:
-                raise TypeError(
-                    f"{prefix + name} is {given.dtype}, but a quantized table must be torch.uint8. "  # type: ignore[union-attr]
-                    "Load float tables before dense_emb.quantize"
-                )
-        super()._load_from_state_dict(state_dict, prefix, *rest, **options)
+    def _row_format(self, width: int) -> Options:
+        """Rows of several formats have the same number of bytes."""
+        return {"bits": self.bits, "embedding_dim": width}
 
 
 class QuantizedEmbeddingBags(Quantized, NamedTables):
@@ -69,6 +61,7 @@ class QuantizedEmbeddingBags(Quantized, NamedTables):
         batch_sizes: BatchSizes | None = None,
     ) -> Tensor:
         """As `EmbeddingBags.forward`: `[batch, sum of the features' widths]`, or 1-D."""
+        self._require_current_weights()
         weights = parameters_of(self, self._weight_names)
         layout = Layout(
             decoded_shapes(weights, self._widths),
@@ -94,6 +87,10 @@ class QuantizedEmbeddingBags(Quantized, NamedTables):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={self.bits}"
 
+    def _table_options(self) -> dict[str, Options]:
+        tables = zip(super()._table_options().items(), self._widths, strict=True)
+        return {key: options | self._row_format(width) for (key, options), width in tables}
+
     def _empty_like(
         self, tables: Mapping[str, Table], features: Mapping[str, str]
     ) -> "QuantizedEmbeddingBags":
@@ -114,6 +111,9 @@ class QuantizedTable(Quantized):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}"
+
+    def _table_options(self) -> dict[str, Options]:
+        return {"weight": self._row_format(self.embedding_dim)}
 
 
 class QuantizedEmbeddingBag(QuantizedTable):

@@ -15,13 +15,15 @@ from dense_emb._embedding import Embedding
 from dense_emb._embedding_bag import EmbeddingBag, shrink_rows
 from dense_emb._initialization import is_dtensor
 from dense_emb._module import EmbeddingBags, _check_dtype
-from dense_emb._ops.torch_private import registered_tensor
+from dense_emb._ops.torch_private import registered_tensor, replace_tensor
 from dense_emb._quantized import modules
 from dense_emb._quantized.rows import FACTOR_DTYPES, quantize_table
 from dense_emb._serving.copying import Change, Model, changed_copy
 
 
-def quantize(model: Model, bits: int = 8, *, output_dtype: torch.dtype | None = None) -> Model:
+def quantize(
+    model: Model, bits: int = 8, *, output_dtype: torch.dtype | None = None, share: bool = False
+) -> Model:
     """A copy of `model` for inference, whose tables have `bits` bits an element.
 
     Each of dense_emb's `EmbeddingBags`, `EmbeddingBag`, `Embedding` and `EmbeddingBagCollection`
@@ -34,9 +36,11 @@ def quantize(model: Model, bits: int = 8, *, output_dtype: torch.dtype | None = 
     Args:
         bits: 8 or 4. Each row also has its own scale and bias.
         output_dtype: by default a module's own `output_dtype`, or else float32.
+        share: saves memory, by having the copy hold `model`'s very parameters, but for the tables.
+            Training or converting either then changes both.
 
     Returns:
-        The copy. It shares `model`'s other parameters, and `model` stays as it is.
+        The copy. `model` stays as it is.
 
     Raises:
         ValueError: for a row that is not finite or is too large for its scale and bias, and for a
@@ -46,7 +50,7 @@ def quantize(model: Model, bits: int = 8, *, output_dtype: torch.dtype | None = 
         raise ValueError(f"bits is {bits!r}, but must be 8 or 4")
     _check_dtype(output_dtype, "output_dtype")
     quantizer = _Quantizer(bits, output_dtype)
-    result = changed_copy(model, quantizer.choose)
+    result = changed_copy(model, quantizer.choose, share, quantizer.replaced)
     if quantizer.left:
         warnings.warn(
             f"quantize left these as they were: {'; '.join(quantizer.left)}", stacklevel=2
@@ -59,24 +63,28 @@ def quantize(model: Model, bits: int = 8, *, output_dtype: torch.dtype | None = 
 class _Quantizer:
     def __init__(self, bits: int, output_dtype: torch.dtype | None) -> None:
         self.left: list[str] = []
+        self.replaced: dict[nn.Module, list[str]] = {}  # the tables, of which no copy is needed
         self._bits = bits
         self._output_dtype = output_dtype
         self._tables: dict[tuple[Any, ...], nn.Parameter] = {}  # so that tied tables stay tied
         self._inner: set[nn.Module] = set()  # of collections, which speak for them
 
-    def choose(self, name: str, module: nn.Module) -> Change | None:
+    def choose(self, name: str, module: Any) -> Change | None:
         kind = parametrize.type_before_parametrizations(module)
         prefix = f"{name}." if name else ""
         if module in self._inner:
             return None
         if kind is EmbeddingBags:
+            self.replaced[module] = module._weight_names
             return lambda copy: self._change_named_tables(copy, prefix)
         if kind in (EmbeddingBag, Embedding):
+            self.replaced[module] = ["weight"]
             return lambda copy: self._change_table(copy, prefix)
         # A model cannot hold a drop-in that nobody has imported, and importing it takes seconds.
         ours = sys.modules.get("dense_emb.torchrec")
         if ours and kind is ours.EmbeddingBagCollection:
             self._inner.update(module.modules())
+            self.replaced.update({bag: ["weight"] for bag in module.embedding_bags.values()})
             return lambda copy: self._change_collection(copy, prefix)
         if why := self._why_left(module, kind):
             self._inner.update(getattr(module, "embedding_bags", nn.ModuleDict()).modules())
@@ -101,6 +109,7 @@ class _Quantizer:
         return None
 
     def _change_named_tables(self, module: Any, prefix: str) -> None:
+        module._require_current_weights()
         tables = module._current_tables()
         module._widths = [self._replace(module, key, prefix) for key in module._weight_names]
         module._tables = {
@@ -143,7 +152,7 @@ class _Quantizer:
         # A tensor hashes by identity, and as a key it stays alive.
         if (table, norm) not in self._tables:
             self._tables[table, norm] = quantize_table(table, self._bits, prefix + key, shrink)
-        setattr(module, key, self._tables[table, norm])
+        replace_tensor(module, key, self._tables[table, norm])  # each selection has its own turn
         return table.shape[1]
 
 

@@ -1,10 +1,13 @@
-"""Copying a model, with some of its modules changed and its parameters shared."""
+"""Copying a model, with some of its modules changed."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+
+from dense_emb._arguments import as_flag
+from dense_emb._ops.torch_private import tensor_dicts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -13,21 +16,38 @@ Model = TypeVar("Model", bound=nn.Module)
 Change = Callable[[Any], None]
 
 
-def changed_copy(model: Model, choose: Callable[[str, nn.Module], Change | None]) -> Model:
-    """A deep copy of `model` that holds its very Parameters, with the chosen changes made.
+def changed_copy(
+    model: Model,
+    choose: Callable[[str, nn.Module], Change | None],
+    share: bool,
+    replaced: Mapping[nn.Module, Container[str]] | None = None,
+) -> Model:
+    """A deep copy of `model`, with the chosen changes made.
 
-    `choose` sees each module of `model` and its name before anything is copied, and may raise.
+    Args:
+        choose: sees each module of `model` and its name before anything is copied, and may raise.
+        share: has the copy hold `model`'s very Parameters.
+        replaced: for each module, the names of the tensors that its change replaces. The change
+            gets the originals. `choose` may fill this in.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    share = as_flag(share, "share")
     changes = [(module, choose(name, module)) for name, module in model.named_modules()]
 
-    copies: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
+    copies: dict[int, Any] = {id(p): p for p in model.parameters()} if share else {}
     for module in model.modules():
         for value in vars(module).values():
             # Pruning, for one, leaves a computed tensor on a module, which `deepcopy` refuses.
             if isinstance(value, Tensor) and not value.is_leaf:
-                copies[id(value)] = value
+                copies[id(value)] = value if share else value.detach().clone()
+    # Only these places keep the original. Any other holder, such as a tied layer, gets a copy.
+    for module, names in (replaced or {}).items():
+        for tensors in tensor_dicts(module):
+            copies[id(tensors)] = {
+                name: tensor if name in names else copy.deepcopy(tensor, copies)
+                for name, tensor in tensors.items()
+            }
     result = copy.deepcopy(model, copies)
     for module, change in changes:
         if change is not None:

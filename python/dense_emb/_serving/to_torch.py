@@ -19,20 +19,24 @@ from dense_emb._serving.copying import Change, Model, changed_copy
 from dense_emb._serving.torch_bags import TorchEmbeddingBags
 
 
-def to_torch(model: Model) -> Model:
+def to_torch(model: Model, *, share: bool = False) -> Model:
     """A copy of `model` whose exported or scripted form loads without dense_emb.
 
     Each drop-in becomes the module that it replaces. Each `EmbeddingBags` becomes a module of
     torch's own operators, with the same `forward`, shapes and state dict. Results agree to
     rounding. Calls of dense_emb's functions, such as `embedding_bags`, are not changed.
 
+    Args:
+        share: saves memory, by having the copy hold `model`'s very parameters. Training or
+            converting either then changes both.
+
     Returns:
-        The copy. It shares `model`'s parameters, and `model` stays as it is.
+        The copy. `model` stays as it is.
 
     Raises:
         ValueError: for a module that torch cannot express, such as a sharded or quantized one.
     """
-    return changed_copy(model, _choose_change)
+    return changed_copy(model, _choose_change, share)
 
 
 def _choose_change(name: str, module: nn.Module) -> Change | None:

@@ -44,6 +44,7 @@ class TorchEmbeddingBags(EmbeddingBags):
                 )
             require_tensor(indices, "indices")
             require_tensor(offsets, "offsets")
+            self._require_current_weights()
             weights = parameters_of(self, self._weight_names)
         none: list[int] = []
         layout = Layout(

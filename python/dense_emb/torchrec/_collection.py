@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torchrec
@@ -13,6 +13,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from dense_emb._arguments import join_names, mode_number
 from dense_emb._embedding_bag import EmbeddingBag
+from dense_emb._loading import CheckedLoading, Options
 from dense_emb._ops.layout import SUM, split_output
 from dense_emb._ops.lookup import lookup
 from dense_emb.torchrec import _jagged
@@ -24,7 +25,7 @@ DTYPES = {
 }
 
 
-class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):
+class EmbeddingBagCollection(torchrec.EmbeddingBagCollection, CheckedLoading):
     """TorchRec's module of this name, with all tables of a dtype in one lookup.
 
     Each table is the `[num_embeddings, embedding_dim]` parameter `embedding_bags.<name>.weight`.
@@ -34,6 +35,10 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):
         is_weighted: scales each row by its entry in the input's `weights()`.
         device: of the tables.
     """
+
+    if TYPE_CHECKING:  # TorchRec has no types, and `nn.Module` would make its attributes tensors
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(
         self,
@@ -120,6 +125,9 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):
                 stacklevel=2,
             )
         super().__delattr__(name)
+
+    def _table_options(self) -> dict[str, Options]:
+        return {f"embedding_bags.{name}.weight": {} for name in self.embedding_bags}
 
     def _initialize(self, config: EmbeddingBagConfig) -> None:
         weight = self.embedding_bags[config.name].weight

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_modules import EmbeddingBagCollectionInterface
 
+from dense_emb._loading import Options
 from dense_emb._ops.layout import NO_PADDING, Layout
 from dense_emb._quantized.lookup import quantized_lookup
 from dense_emb._quantized.modules import Quantized, decoded_shapes
@@ -46,6 +47,10 @@ class QuantizedEmbeddingBagCollection(EmbeddingBagCollectionInterface, Quantized
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         """Those of the float tables."""
         return self._embedding_bag_configs
+
+    def _table_options(self) -> dict[str, Options]:
+        bags: Iterable[tuple[str, Any]] = self.embedding_bags.items()
+        return {f"embedding_bags.{n}.weight": self._row_format(b.embedding_dim) for n, b in bags}
 
     def is_weighted(self) -> bool:
         return self._reads.weighted
