@@ -37,7 +37,10 @@ class Row {
     // A format is a byte order, a string's length and a letter, of which only the last is needed.
     const std::string_view format = values_->format;
     if (format.find_first_not_of("@=<0123456789") == format.size() - 1) letter_ = format.back();
-    nan_is_null_ = column.nan_is_null() && is_one_of("efd");
+    kind_ = 'd' <= letter_ && letter_ <= 'f' ? Numbers::kFloat
+            : letter_ >= 'a'                 ? Numbers::kSigned
+                                             : Numbers::kUnsigned;
+    nan_is_null_ = column.nan_is_null() && kind_ == Numbers::kFloat;
   }
 
   bool is_readable() const { return is_one_of("bhilqBHILQefdsw"); }
@@ -49,7 +52,7 @@ class Row {
   bool has_nulls() const { return mask_ != nullptr || nan_is_null_; }
   bool is_null(int64_t i) const {
     return (mask_ != nullptr && *address(*mask_, i) != 0) ||
-           (nan_is_null_ && std::isnan(numbers(Numbers::kFloat, i, i + 1).real(0)));
+           (nan_is_null_ && std::isnan(numbers(i, i + 1).real(0)));
   }
   // Whether entries past the end of one row are those of the next.
   bool rows_are_adjacent() const { return PyBuffer_IsContiguous(values_, 'C') && length() > 1; }
@@ -59,15 +62,12 @@ class Row {
       for (int64_t i = start; i < end; ++i) column.add_text(text(address(*values_, i)));
       return;
     }
-    const auto kind = is_one_of("efd") ? Numbers::kFloat
-                      : letter_ >= 'a' ? Numbers::kSigned
-                                       : Numbers::kUnsigned;
-    column.add_numbers(numbers(kind, start, end), owner_);
+    column.add_numbers(numbers(start, end), owner_);
   }
 
  private:
-  Numbers numbers(Numbers::Kind kind, int64_t start, int64_t end) const {
-    return {kind, values_->itemsize, address(*values_, start), stride(*values_), end - start};
+  Numbers numbers(int64_t start, int64_t end) const {
+    return {kind_, values_->itemsize, address(*values_, start), stride(*values_), end - start};
   }
 
   // ctypes gives no strides.
@@ -96,6 +96,7 @@ class Row {
   std::shared_ptr<void> owner_;
   std::shared_ptr<Py_buffer> mask_;
   char letter_ = '?';
+  Numbers::Kind kind_ = Numbers::kSigned;
   bool nan_is_null_ = false;
   int64_t row_ = 0;
   mutable std::string utf8_;

@@ -161,6 +161,7 @@ class Values {
     const std::string_view format = schema.format;
     int bits = 128;
     if (encoded_) {
+      encoding_ = kIndirect;
       inner_ = std::make_unique<Values>(column, encoded_->inner_schema, encoded_->inner, owner);
     } else if (const auto numbers = numbers_of(schema, array)) {
       numbers_ = *numbers;
@@ -189,19 +190,19 @@ class Values {
   bool has_nulls() const { return has_nulls_; }
 
   bool is_null(int64_t i) const {
-    return encoding_ == kOnlyNulls || Validity{array_}.is_null(i) ||
-           (inner_ && inner_->is_null(encoded_->inner_index(i))) ||
-           (nan_is_null_ && std::isnan(numbers_.real(i)));
+    if (Validity{array_}.is_null(i)) return true;
+    if (encoding_ == kNumbers) return nan_is_null_ && std::isnan(numbers_.real(i));
+    return encoding_ == kOnlyNulls || (inner_ && inner_->is_null(encoded_->inner_index(i)));
   }
 
   void add(Column& column, int64_t start, int64_t end) const {
-    if (inner_) {
+    if (encoding_ == kNumbers) {
+      column.add_numbers(numbers_.slice(start, end), owner_);
+    } else if (encoding_ == kIndirect) {
       for (int64_t i = start; i < end; ++i) {
         const int64_t entry = encoded_->inner_index(i);
         inner_->add(column, entry, entry + 1);
       }
-    } else if (encoding_ == kNumbers) {
-      column.add_numbers(numbers_.slice(start, end), owner_);
     } else if (encoding_ == kWideSigned || encoding_ == kWideUnsigned) {
       for (int64_t i = start; i < end; ++i) {
         add_wide_number(column, fixed_bytes(i), encoding_ == kWideSigned, scale_);
@@ -216,6 +217,7 @@ class Values {
  private:
   enum Encoding {
     kNumbers,
+    kIndirect,
     kWideSigned,
     kWideUnsigned,
     kText,

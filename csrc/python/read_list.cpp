@@ -23,7 +23,7 @@ py::object checked(PyObject* result) {
 
 constexpr const char* kTooLarge = "holds an integer of more than 64 bits";
 
-void add_integer(Column& column, PyObject* value) {
+[[gnu::always_inline]] inline void add_integer(Column& column, PyObject* value) {
   if (PyBool_Check(value) && !column.holds_weights()) {
     throw TypeError("holds a bool, but must hold integers");
   }
@@ -108,9 +108,14 @@ class ListReader {
   }
 
   bool try_value(PyObject* value, int64_t place) {
-    if (PyLong_Check(value)) {
-      add_integer(column_, value);
-    } else if (PyUnicode_Check(value)) {
+    if (!PyLong_Check(value)) return try_other_value(value, place);
+    add_integer(column_, value);
+    return true;
+  }
+
+  // Apart, so that `try_value` is inlined into the loops.
+  [[gnu::noinline]] bool try_other_value(PyObject* value, int64_t place) {
+    if (PyUnicode_Check(value)) {
       add_string(value);
     } else if (value == Py_None) {
       column_.add_null(place);
