@@ -1,5 +1,7 @@
 """`EmbeddingBags` under DDP and FSDP2, where each rank has a batch of its own."""
 
+from unittest import mock
+
 import pytest
 import ranks
 import torch
@@ -68,11 +70,22 @@ def sparse_gradients():
     with pytest.raises(RuntimeError, match="Sparse"):
         under_fsdp(make_bags(sparse=True))(*batch).sum().backward()
 
-    # The way out that the message gives.
     model = under_ddp(dense_emb.EmbeddingBag(4, 1, sparse=True))
     model(torch.tensor([[dist.get_rank()]])).sum().backward()
     assert model.module.weight.grad.is_sparse
     assert model.module.weight.grad.to_dense().flatten().tolist() == [0.5, 0.5, 0, 0]
+
+    on_nccl = [model, under_ddp(dense_emb.Embedding(4, 1, sparse=True))]
+    for name in "nccl", "cuda:gloo,cpu:nccl":
+        with (
+            mock.patch.object(dist, "get_backend", return_value=name),
+            mock.patch.object(dist, "get_backend_config", return_value=name),
+        ):
+            for refused in on_nccl:
+                with pytest.raises(ValueError, match=r"nccl has no sparse.*False.*dense_emb"):
+                    refused(torch.tensor([[0]]))
+    with mock.patch.object(dist, "get_backend", return_value="undefined"):
+        assert model(torch.tensor([[0]])).shape == (1, 1)
 
 
 def test_sparse_gradients_are_refused_where_they_cannot_be_reduced():

@@ -225,12 +225,35 @@ def is_in_fsdp_flat_parameter(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 
 
+LISTS_SHARDED_TENSORS = "_flatten_sharded_tensors"  # in the checkpoints' `default_planner`
+
+
+def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
+    """The operators that `DTensor` hands to a function of their own."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor._op_dispatcher._custom_op_handlers
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """On a GPU the host does not wait, and a failure ends the process's use of the device."""
+    torch._assert_async(condition, message)
+
+
+def changes_an_argument(overload: Any) -> bool:
+    return overload._schema.is_mutable
+
+
+def running_backward() -> int:
+    """A number for the backward pass that is running, which no other pass has."""
+    return torch._C._current_graph_task_id()
+
+
 def running_ddp() -> Any:
     """The `DistributedDataParallel` whose forward is running, or None."""
     return getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
 
 
-def reduced_as_dense(ddp: Any) -> set[Tensor]:
-    """The parameters for which `ddp` expects a dense gradient."""
-    parameters, is_sparse = ddp._build_params_for_reducer()
-    return {p for p, sparse in zip(parameters, is_sparse, strict=True) if not sparse}
+def expects_sparse_gradient(ddp: Any) -> dict[Tensor, bool]:
+    """For each parameter whose gradient `ddp` reduces."""
+    return dict(zip(*ddp._build_params_for_reducer(), strict=True))

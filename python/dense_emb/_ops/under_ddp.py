@@ -1,15 +1,16 @@
-"""DDP expects a sparse gradient only of an `nn.Embedding` or `nn.EmbeddingBag`."""
+"""DDP reduces a sparse gradient only for an `nn.Embedding` or `nn.EmbeddingBag`, and on gloo."""
 
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from dense_emb._ops.torch_private import reduced_as_dense, running_ddp
+from dense_emb._ops.torch_private import expects_sparse_gradient, running_ddp
 
-_dense_parameters: weakref.WeakKeyDictionary[Any, set[Tensor]] = weakref.WeakKeyDictionary()
+_expects_sparse: weakref.WeakKeyDictionary[Any, dict[Tensor, bool]] = weakref.WeakKeyDictionary()
 
 
 def check_sparse_gradients(weights: Sequence[Tensor]) -> None:
@@ -18,11 +19,26 @@ def check_sparse_gradients(weights: Sequence[Tensor]) -> None:
         return
     if (ddp := running_ddp()) is None:
         return
-    if ddp not in _dense_parameters:
-        _dense_parameters[ddp] = reduced_as_dense(ddp)
-    if any([weight.requires_grad and weight in _dense_parameters[ddp] for weight in weights]):
+    if ddp not in _expects_sparse:
+        _expects_sparse[ddp] = expects_sparse_gradient(ddp)
+    for weight in weights:
+        if not weight.requires_grad or weight not in _expects_sparse[ddp]:
+            continue
+        if (backend := _backend(ddp.process_group, weight.device)) != "gloo":
+            cause = f"{backend} has no sparse all-reduce for DistributedDataParallel"
+        elif not _expects_sparse[ddp][weight]:
+            cause = "DistributedDataParallel expects a dense gradient from this module"
+        else:
+            continue
         raise ValueError(
-            "sparse is True, but DistributedDataParallel takes sparse gradients only from "
-            "EmbeddingBag and Embedding modules. Use sparse=False, or a dense_emb.EmbeddingBag "
-            "for each table"
+            f"sparse is True, but {cause}. Use sparse=False, and dense_emb.optim to update only "
+            "the rows in use"
         )
+
+
+def _backend(group: Any, device: torch.device) -> str:
+    name = str(dist.get_backend(group))
+    if name != dist.Backend.UNDEFINED and ":" not in name:
+        return name
+    by_device = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return by_device.get(device.type, name)
