@@ -142,13 +142,18 @@ def refusals():
 
 
 def an_overflow_on_one_rank():
-    bags = shard(make_bags(), "rows")
-    optimizer, scaler = optim.SGD(bags.parameters(), lr=1), torch.amp.GradScaler("cpu")
-    before = everything(bags, optimizer)
-    output = bags(*bags.pack({"history": [[0]], "user": [[0]], "flag": [[0]], "item": [[12]]}))
-    scaler.scale(output[0, 0] * 1e38 + output.sum()).backward()
-    scaler.step(optimizer)
-    assert all(map(torch.equal, everything(bags, optimizer), before))
+    """In the first row of `items`, which follows a table that may be replicated."""
+    routes = [shard(make_bags(), plan) for plan in ("rows", {"items": "rows"}, "swapped")]
+    for bags in *routes, fully_shard(make_bags(), mesh=world()):
+        scale = torch.nn.Parameter(torch.ones(()))
+        optimizer = optim.SGD([scale, *bags.parameters()], lr=1)
+        scaler, before = torch.amp.GradScaler("cpu"), [whole(p).clone() for p in bags.parameters()]
+        output = bags(*bags.pack({"history": [[0]], "user": [[0]], "flag": [[0]], "item": [[12]]}))
+        scaler.scale(output[0, 0] * 1e38 + output.sum() * scale).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert (scaler.get_scale(), scale.item()) == (2**15, 1)
+        assert all(map(torch.equal, map(whole, bags.parameters()), before))
 
 
 # The optimizer, the route that saves it on two ranks, and those that load it on three.

@@ -249,8 +249,9 @@ def shares(source):
     with Recorder() as recorder:
         bags(*batch).sum().backward()
         optimizer.step()
-    # Row sums, columns, and the sample weights' gradient.
-    assert recorder.sizes("c10d") == [4 * 8, 4 * 9, len(batch.indices)]
+    # The batch's checksums, row sums, columns, some of the output's gradient, and the sample
+    # weights' gradient.
+    assert recorder.sizes("c10d") == [4, 4 * 8, 4 * 9, 256, len(batch.indices)]
     with recorder:
         bags.reset_parameters()
     assert max(recorder.sizes("")) <= 1000 * 9
@@ -321,6 +322,60 @@ def bad_batches():
 
 def test_every_rank_refuses_a_bad_batch_and_then_goes_on():
     ranks.run(3, bad_batches)
+
+
+def other_batches():
+    """Each differs from the first in one way."""
+    first = make_bags().pack({name: [[0, 1], [1]] for name in FEATURES})
+    first = first._replace(per_sample_weights=torch.ones(12))
+    ids, offsets, weights = first.indices.clone(), first.offsets.clone(), torch.ones(12)
+    ids[:2], offsets[1], weights[5] = torch.tensor([2, 0]), 1, 1 + 2**-23
+    variable = first._replace(batch_sizes=[2, 2, 2, 2])
+    return [
+        (first, first._replace(indices=ids), "indices"),
+        (first, first._replace(offsets=offsets), "offsets"),
+        (first, first._replace(per_sample_weights=weights), "per_sample_weights"),
+        (first, first._replace(per_sample_weights=None), "per_sample_weights"),
+        (first, random_batch(0, 7), "batch sizes"),
+        (variable, variable._replace(batch_sizes=[1, 3, 2, 2]), "batch sizes"),
+    ]
+
+
+def unequal_batches():
+    for plan, backend in ("mixed", None), ("none", None), ("mixed", "aot_eager"):
+        bags, single = shard(make_bags(), plan), make_bags()
+        if backend:
+            bags.compile(fullgraph=True, backend=backend, dynamic=False)
+        for first, other, part in other_batches():
+            torch.testing.assert_close(bags(*first), single(*first))
+            with pytest.raises(ValueError, match=f"ranks' {part}.*dense_emb.*same batch"):
+                bags(*(other if dist.get_rank() else first))
+        torch.compiler.reset()
+        first, rank = other_batches()[0][0], dist.get_rank()
+        (bags(*first).sum() * (1 + rank / 32)).backward()
+        for loss in bags(*first).sum() * (1 + rank / 8), bags(*first)[rank].sum():
+            with pytest.raises(ValueError, match="gradient differs from rank to rank"):
+                loss.backward()
+
+
+def stale_parameters():
+    bags, head = make_bags(), torch.nn.Linear(4, 11)
+    head.weight = bags.users_weight
+    early = torch.optim.SGD(bags.parameters())
+    shard(bags, "rows")(*random_batch(0)).sum().backward()
+    with pytest.raises(ValueError, match="optimizer after sharding"):
+        early.step()
+    with pytest.raises(RuntimeError, match="Tie them after sharding"):
+        head(torch.ones(4)).sum().backward()
+
+
+def misuse():
+    unequal_batches()
+    stale_parameters()
+
+
+def test_unequal_batches_and_replaced_parameters_are_refused():
+    ranks.run(2, misuse)
 
 
 @contextlib.contextmanager

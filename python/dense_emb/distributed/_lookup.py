@@ -25,6 +25,7 @@ from dense_emb.distributed._collectives import (
     cast,
     local_shard,
 )
+from dense_emb.distributed._same_batch import JoinedOutput, compare_batches
 
 ROWS, COLUMNS, REPLICATED = Shard(0), Shard(1), Replicate()
 
@@ -88,8 +89,13 @@ class ShardedLookup:
             output_dtype=unrounded if partial else output_dtype,
             feature_names=feature_names,
         )
-        if not self.batches_compared and not torch.compiler.is_compiling() and not local.is_meta:
-            self._compare_batches(indices, offsets)
+        if self.mesh.size() > 1 and not local.is_meta:
+            batch = indices, offsets, sample_weights, layout.batch_sizes
+            if torch.compiler.is_compiling():
+                local = local * compare_batches(*batch, self.mesh, wait=False)
+            else:  # a loader that splits the data by rank shows at once, so the first call waits
+                compare_batches(*batch, self.mesh, wait=not self.batches_compared)
+                self.batches_compared = True
         return self._exchange(local, _blocks(layout, by_feature), output_dtype)
 
     def _placement(self, weight: Tensor) -> Placement:
@@ -118,18 +124,6 @@ class ShardedLookup:
             row_shards += sum(_shard_sizes(rows, ranks)[:rank]) if placement == ROWS else 0, rows
         return shards, layout._replace(table_shapes=table_shapes(shards), row_shards=row_shards)
 
-    def _compare_batches(self, indices: Tensor, offsets: Tensor) -> None:
-        """Catches a data loader that splits the data by rank. Once only, since the host waits."""
-        arrays = indices[: int(offsets[-1])], offsets
-        checksums = [(a * torch.arange(1, len(a) + 1, device=a.device)).sum() for a in arrays]
-        by_rank = all_gather(torch.stack(checksums), self.mesh)
-        if (by_rank != by_rank[0]).any():
-            raise ValueError(
-                "indices or offsets differ from rank to rank, but EmbeddingBagsParallel needs the "
-                "same batch on every rank of its mesh"
-            )
-        self.batches_compared = True
-
     def _exchange(self, local: Tensor, blocks: list[_Block], dtype: torch.dtype) -> Tensor:
         rank, ranks = self.mesh.get_local_rank(), self.mesh.size()
         sizes = [block.bags * _local_width(block, rank, ranks) for block in blocks]
@@ -148,7 +142,9 @@ class ShardedLookup:
                 finished = list(joined.split([sizes[n] for n in chosen], dim=-1))
             for n, piece in zip(chosen, finished, strict=True):
                 pieces[n] = piece
-        return _cat_columns(pieces)
+        if ranks == 1 or local.is_meta:
+            return _cat_columns(pieces)
+        return JoinedOutput.apply(self.mesh, *pieces)
 
     def _gather_columns(self, joined: Tensor, blocks: list[_Block]) -> list[Tensor]:
         ranks = self.mesh.size()

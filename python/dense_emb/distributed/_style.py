@@ -10,8 +10,17 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from dense_emb._module import EmbeddingBags
 from dense_emb.distributed._lookup import COLUMNS, REPLICATED, ROWS, ShardedLookup, refuse_sparse
+from dense_emb.distributed._overflow import check_each_placement
+from dense_emb.optim._replaced import note_replacement
 
 _PLACEMENTS = {"rows": ROWS, "columns": COLUMNS, None: REPLICATED}
+
+
+def _refuse_untied(_: Tensor) -> None:
+    raise RuntimeError(
+        "a layer still uses a table that dense_emb's EmbeddingBagsParallel has replaced, so the "
+        "two are no longer tied. Tie them after sharding"
+    )
 
 
 class EmbeddingBagsParallel(ParallelStyle):
@@ -53,6 +62,12 @@ class EmbeddingBagsParallel(ParallelStyle):
         }
         for name, weight in module.weights.items():
             module.register_parameter(f"{name}_weight", placed[weight])
+        for old, new in placed.items():
+            if old is not new:
+                note_replacement(old, new)
+                if old.requires_grad:
+                    old.register_hook(_refuse_untied)
+        check_each_placement()
         module._sharded_lookup = ShardedLookup(device_mesh)
         return module
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from dense_emb._initialization import is_dtensor
 from dense_emb._ops.deferred_sum import Backward, DeferredSum
 from dense_emb._ops.lazy_gradient import is_lazy, wrap
+from dense_emb._ops.shard_gradient import local_part
 from dense_emb._ops.torch_private import local_shape_and_offset
 from dense_emb._ops.update import Rule, TableUpdate
 
@@ -86,7 +87,7 @@ def _placing(tensor: Any) -> str:
 
 def local_gradient(parameter: Any, gradient: Any) -> Tensor:
     if not is_dtensor(type(parameter)):
-        return gradient
+        return local_part(gradient)
     if gradient.placements != parameter.placements:  # such as a partial sum
         gradient = gradient.redistribute(placements=parameter.placements)
     return gradient.to_local()
