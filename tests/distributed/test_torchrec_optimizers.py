@@ -72,7 +72,7 @@ def train_beside_float64(plan, kind, variable=False, **options):
         ours.step()
         for name, placed in zip(TABLES, plan, strict=True):
             gradient = model.module.bags.embedding_bags[name].weight.grad
-            assert gradient is None or is_lazy(gradient) == (placed != "data_parallel")
+            assert len(gradient) == 0 or is_lazy(gradient) == (placed != "data_parallel")
         reference.step()
         for optimizer in ours, reference:
             optimizer.zero_grad()

@@ -399,13 +399,13 @@ def _save(folder):
         _step(model, optimizer)
         results[name] = saved, gathered(model.state_dict())
 
-    factored = torch.optim.Adafactor(shard(Model(), PLANS[2]).parameters())
+    stranger = torch.optim.Adam(shard(Model(), PLANS[2]).parameters())
     with pytest.raises(ValueError, match="make it after sharding"):
-        optimizer_state_dict(model, factored)
-    factored = torch.optim.Adafactor(model.parameters())
-    _step(model, factored)
-    with pytest.raises(ValueError, match="row_var of"):
-        optimizer_state_dict(model, factored)
+        optimizer_state_dict(model, stranger)
+    weight = model.module.bags.embedding_bags[list(TABLES)[2]].weight
+    optimizer.state[weight]["by_column"] = torch.zeros(1, weight.shape[1] + 1)
+    with pytest.raises(ValueError, match="by_column of"):
+        optimizer_state_dict(model, optimizer)
     return results
 
 

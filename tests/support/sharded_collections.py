@@ -68,7 +68,7 @@ def local_part(whole, like):
     for piece in like.local_shards():
         (top, left), (rows, width) = piece.metadata.shard_offsets, piece.metadata.shard_sizes
         parts.append(whole[top : top + rows, left : left + width])
-    return torch.cat(parts) if parts else whole.new_empty(0)
+    return torch.cat(parts) if parts else whole[:0]
 
 
 def gathered(state):

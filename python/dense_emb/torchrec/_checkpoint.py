@@ -1,8 +1,4 @@
-"""An optimizer's state in `torch.distributed.checkpoint`, so that it loads under another plan.
-
-The state of a sharded table is a plain tensor with the same name on every rank. Saved as it is, it
-would pass for a replica, and all but one rank's would be lost.
-"""
+"""An optimizer's state in `torch.distributed.checkpoint`, by parameter name."""
 
 import os
 from typing import Any
@@ -11,12 +7,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torchrec.distributed.types import ShardedTensor
 from torchrec.optim import KeyedOptimizer
 
-from dense_emb.torchrec._sharded_state import sharded_like, whole_shape
+from dense_emb.torchrec._sharded_state import as_saved, whole_shape
 
 
 def optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
@@ -27,13 +22,9 @@ def optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, An
         optimizer: one of `dense_emb.optim`. Or one of torch's whose state for a sharded table has
             that table's shape, or is a scalar: SGD, Adagrad, Adam, AdamW and RMSprop, for example.
     """
-    tables = model.state_dict()
     state = {
-        name: {
-            key: _as_saved(value, parameter, tables[name], f"{key} of {name}")
-            for key, value in optimizer.state.get(parameter, {}).items()
-        }
-        for name, parameter in _held_parameters(model, optimizer, tables)
+        name: as_saved(dict(optimizer.state.get(parameter, {})), parameter, name)
+        for name, parameter in _held_parameters(model, optimizer)
     }
     settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
     # A tuple is saved whole, so that loading need not know what is in it.
@@ -56,16 +47,13 @@ def load_optimizer_state(
     if unknown := sorted(saved.keys() - tables.keys()):
         raise ValueError(f"the checkpoint has optimizer state for {unknown}, which model lacks")
 
-    held = dict(_held_parameters(model, optimizer, tables))
+    held = dict(_held_parameters(model, optimizer))
     state: dict[str, dict[str, Any]] = {}
     targets: dict[str, dict[str, Any]] = {}
     for name in held.keys() & saved.keys():
         parameter, table = held[name], tables[name]
         state[name] = {k: _room_for(entry, parameter, table) for k, entry in saved[name].items()}
-        targets[name] = {
-            k: _as_saved(value, parameter, table, f"{k} of {name}")
-            for k, value in state[name].items()
-        }
+        targets[name] = as_saved(dict(state[name]), parameter, name)
     loaded: dict[str, Any] = {"state": targets, "param_groups": ()}
     dcp.load({key: loaded}, checkpoint_id=path)
 
@@ -93,26 +81,17 @@ def load_optimizer_state(
     )
 
 
-def _held_parameters(
-    model: nn.Module, optimizer: Optimizer, tables: dict[str, Any]
-) -> list[tuple[str, Tensor]]:
-    """The optimizer's parameters by name, without the tables of which this rank has no shard."""
+def _held_parameters(model: nn.Module, optimizer: Optimizer) -> list[tuple[str, Tensor]]:
     if isinstance(optimizer, KeyedOptimizer):
         raise TypeError(
             f"optimizer is a {type(optimizer).__name__}, but must be the optimizer inside it. "
             "Save a fused_optimizer's own state_dict() instead"
         )
-    if any(isinstance(table, DTensor) for table in tables.values()):
-        raise NotImplementedError("model's state dict holds DTensors; leave output_dtensor off")
     names = {parameter: name for name, parameter in model.named_parameters()}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if not all(parameter in names for parameter in parameters):
         raise ValueError("optimizer holds parameters that model lacks; make it after sharding")
-    return [
-        (names[parameter], parameter)
-        for parameter in parameters
-        if not isinstance(table := tables[names[parameter]], ShardedTensor) or table.local_shards()
-    ]
+    return [(names[parameter], parameter) for parameter in parameters]
 
 
 def _room_for(entry: Any, parameter: Tensor, table: Tensor) -> Tensor | None:
@@ -120,20 +99,7 @@ def _room_for(entry: Any, parameter: Tensor, table: Tensor) -> Tensor | None:
         return None
     if list(entry.size) == whole_shape(table):
         return torch.zeros_like(parameter, dtype=entry.properties.dtype)
-    if isinstance(table, ShardedTensor) and list(entry.size) == whole_shape(table)[:1]:
-        return parameter.new_zeros(len(parameter), dtype=entry.properties.dtype)
+    rows = whole_shape(table)[:1]
+    if isinstance(table, ShardedTensor) and list(entry.size) in (rows, [*rows, 1]):
+        return parameter.new_zeros([len(parameter), *entry.size[1:]], dtype=entry.properties.dtype)
     return torch.zeros(entry.size, dtype=entry.properties.dtype)
-
-
-def _as_saved(value: Any, parameter: Tensor, table: Tensor, name: str) -> Any:
-    """`value`, sharded like `table` if it is one rank's part. It shares `value`'s memory."""
-    if not isinstance(table, ShardedTensor) or not isinstance(value, Tensor) or value.dim() == 0:
-        return value
-    has_whole_rows = all(s.shard_offsets[1] == 0 for s in table.metadata().shards_metadata)
-    if value.shape != parameter.shape and not (has_whole_rows and value.shape == (len(parameter),)):
-        raise ValueError(
-            f"{name} has shape {list(value.shape)}, but the optimizer's state for a sharded table "
-            f"must be a scalar, have the shape of its shard, {list(parameter.shape)}, or have one "
-            "value for each whole row"
-        )
-    return sharded_like(table, value)

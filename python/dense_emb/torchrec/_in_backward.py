@@ -8,12 +8,20 @@ from torch import Tensor, nn
 from torchrec.distributed.types import ShardedTensor
 from torchrec.optim.fused import FusedOptimizer
 
-from dense_emb._ops.torch_private import after_backward
+from dense_emb._ops.torch_private import after_backward, running_backward
 from dense_emb.optim._base import RowOptimizer
 from dense_emb.torchrec._recipes import Recipe
 from dense_emb.torchrec._sharded_state import sharded_like
 
 _TORCHRECS_NAMES = {"sum": "momentum1", "exp_avg": "momentum1", "exp_avg_sq": "exp_avg_sq"}
+
+_scaled_backward: int | None = None
+
+
+def note_scaled_loss(_: Tensor) -> None:
+    """A hook for what `GradScaler.scale` returns."""
+    global _scaled_backward
+    _scaled_backward = running_backward()
 
 
 class InBackward:
@@ -49,6 +57,12 @@ class InBackward:
             return
         self._is_due = False
         try:
+            if _scaled_backward == running_backward():
+                raise RuntimeError(
+                    "GradScaler has scaled this loss, and dense_emb's optimizer in the backward "
+                    "would apply the scaled gradient. Give the tables to an optimizer of "
+                    "dense_emb.optim, and let the scaler step it"
+                )
             for optimizer in self._optimizers.values():
                 tables = [table for table in self._tables if table.is_due(optimizer)]
                 for table in tables:
@@ -77,7 +91,8 @@ class TableOptimizer(FusedOptimizer):
         state: dict[str, Tensor] = {f"{name}.step": self._steps}
         for key, value in optimizer.state[self._weight].items():
             if key != "step" and table.local_shards():
-                state[f"{name}.{_TORCHRECS_NAMES[key]}"] = sharded_like(table, value)
+                sharded = sharded_like(table, value, by_row=value.dim() == 1)
+                state[f"{name}.{_TORCHRECS_NAMES[key]}"] = sharded
         super().__init__(
             {f"embedding_bags.{name}.weight": table},
             {table: state} if table.local_shards() else {},

@@ -7,20 +7,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor, KeyedTensor, PoolingType
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection as TorchRecsSharded
 from torchrec.distributed.types import ParameterSharding, ShardedTensor, ShardingEnv, ShardingType
 from torchrec.optim import CombinedOptimizer
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from dense_emb._ops.shard_gradient import keep_gradient_sharded
+from dense_emb.optim._replaced import note_replacement
 from dense_emb.optim._shards import mark_shards
-from dense_emb.torchrec import _hooks, _jagged
+from dense_emb.torchrec import _hooks, _jagged, _patches
 from dense_emb.torchrec._checked_input import checked_inverse_indices, checked_lengths
 from dense_emb.torchrec._collection import DTYPES, EmbeddingBagCollection
 from dense_emb.torchrec._in_backward import InBackward
 from dense_emb.torchrec._recipes import Recipe
-from dense_emb.torchrec._sharded_state import local_windows, whole_shape
+from dense_emb.torchrec._sharded_state import local_windows, table_of, whole_shape
 from dense_emb.torchrec._shards import LocalShards
 from dense_emb.torchrec._uneven_sum import UnevenSum
 
@@ -46,11 +48,14 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
         _hooks.require(self, "_optim")
         if not all(isinstance(getattr(x, "module", x), LocalShards) for x in self._lookups):
             raise _hooks.missing("a call to _create_lookups")
+        _patches.install()
+        self._make_stand_ins(module)
         self._take_weights(module)
         self._mark_shards()
         self._optim = self._optimizers_in_backward(recipes)
         for name, bag in module.embedding_bags.items():
             self.embedding_bags[name].weight.requires_grad_(bag.weight.requires_grad)
+            note_replacement(bag.weight, self.embedding_bags[name].weight)
         group = self._env.process_group
         on_gloo = (
             torch.device(self._device or "cpu").type == "cpu" or dist.get_backend(group) == "gloo"
@@ -95,18 +100,27 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
             place = self._device, self._env.process_group
             self._lookups.append(LocalShards(groups, kind == _ROW_WISE, self._is_weighted, *place))
 
+    def _make_stand_ins(self, module: EmbeddingBagCollection) -> None:
+        """A table with no shard on this rank gets a parameter of no rows, but else like a shard."""
+        lookups = dict(zip(self._sharding_types, self._lookups, strict=True))
+        for name, bag in module.embedding_bags.items():
+            if self.embedding_bags[name].weight.dim() == 1:
+                empty = bag.weight.new_empty([0, bag.weight.shape[1]], device=self._device or "cpu")
+                self.embedding_bags[name].weight = stand_in = nn.Parameter(empty)
+                self.embedding_bags[name].register_load_state_dict_pre_hook(_load_no_rows)
+                lookups[self.module_sharding_plan[name].sharding_type].stand_ins.append(stand_in)
+
     def _take_weights(self, module: EmbeddingBagCollection) -> None:
         if module.device.type != "meta":
             self.load_state_dict(module.embedding_bags.state_dict(prefix="embedding_bags."))
-        for name, bag in module.embedding_bags.items():
+        for name in module.embedding_bags:
             weight = self.embedding_bags[name].weight
-            # A rank without a shard has an empty stand-in, which TorchRec makes float32.
-            weight.data = weight.data.to(bag.weight.dtype)
             if self.module_sharding_plan[name].sharding_type == ShardingType.DATA_PARALLEL.value:
                 dist.broadcast(weight.data, group=self._env.process_group, group_src=0)
 
     def _mark_shards(self) -> None:
-        """Tells `dense_emb.optim` where this rank's shards lie in their tables."""
+        """Tells optimizers and gradients where this rank's shards lie in their tables."""
+        tables = self.state_dict()
         starts: dict[str, list[tuple[int, int]]] = {}
         for lookup in self._lookups:
             if isinstance(lookup, LocalShards):  # a data-parallel one is inside DDP
@@ -115,6 +129,8 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
             if sharding.sharding_type != ShardingType.DATA_PARALLEL.value:
                 weight = self.embedding_bags[name].weight
                 mark_shards(weight, starts.get(name, []), by_columns=splits_rows(sharding))
+                table_of[weight] = tables[f"embedding_bags.{name}.weight"]
+                keep_gradient_sharded(weight, self._env.process_group)
 
     def _optimizers_in_backward(self, recipes: Mapping[str, Recipe]) -> CombinedOptimizer:
         in_backward, tables = InBackward(), self.state_dict()
@@ -247,6 +263,12 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+def _load_no_rows(bag: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """TorchRec hands a stand-in a 1-D tensor."""
+    if f"{prefix}weight" in state_dict:
+        state_dict[f"{prefix}weight"] = bag.weight
 
 
 def splits_rows(sharding: ParameterSharding) -> bool:

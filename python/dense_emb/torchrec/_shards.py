@@ -42,6 +42,7 @@ class LocalShards(nn.Module):
         self._numbers: dict[str, list[int]] = {}  # of each table's shards
         for number, shard in enumerate(self._shards):
             self._numbers.setdefault(shard.name, []).append(number)
+        self.stand_ins: list[Tensor] = []  # for this sharding's tables that lie on other ranks
         self.weights = nn.ParameterList()
         for numbers in self._numbers.values():
             shard = self._shards[numbers[0]]
@@ -75,6 +76,8 @@ class LocalShards(nn.Module):
         else:
             shape = [0] if variable else [features.stride(), 0]
             output = features.values().new_empty(shape, dtype=torch.float32)
+        if self.stand_ins:
+            output = _WithStandIns.apply(output, *self.stand_ins)
         # A rank with nothing to train must still take part in the backward's collectives.
         return output if output.requires_grad else output.requires_grad_(torch.is_grad_enabled())
 
@@ -107,6 +110,20 @@ class LocalShards(nn.Module):
         """There is no cache."""
 
     purge = prefetch = flush
+
+
+class _WithStandIns(torch.autograd.Function):
+    """Gives empty parameters a gradient, so that every rank clips and steps the same tables."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *stand_ins: Tensor) -> Tensor:
+        ctx.kinds = [(stand_in.shape, stand_in.dtype) for stand_in in stand_ins]
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        (gradient,) = gradients
+        return gradient, *[gradient.new_empty(shape, dtype=dtype) for shape, dtype in ctx.kinds]
 
 
 def _with_stacked_ids(
