@@ -19,6 +19,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from dense_emb.optim import SparseAdam
+
 pytest.importorskip("numpy", reason="torch needs numpy to save a checkpoint from several ranks")
 
 SAVED = ["mixed", "fsdp"]
@@ -119,3 +121,18 @@ def load_another_dtype(folder, states):
 
 def test_sharded_and_whole_tables_keep_the_dtype_asked_for(checkpoints):
     ranks.run(3, load_another_dtype, *checkpoints)
+
+
+def by_parameter_number(folder):
+    models = make_bags(), make_bags()
+    saved, loaded = (SparseAdam(bags.parameters()) for bags in models)
+    step(models[0], saved, [random_batch(0)])
+    dcp.save(saved.state_dict(), checkpoint_id=folder)
+    state = loaded.state_dict()
+    dcp.load(state, checkpoint_id=folder)
+    loaded.load_state_dict(state)
+    torch.testing.assert_close(loaded.state_dict()["state"], saved.state_dict()["state"])
+
+
+def test_a_step_count_that_is_no_tensor_comes_back(tmp_path):
+    ranks.run(1, by_parameter_number, tmp_path)

@@ -280,7 +280,8 @@ class RowOptimizer(torch.optim.Optimizer):
             others = dict(saved["state"])  # a key that is no parameter's is the user's own
             for ours, theirs in zip(self.param_groups, groups, strict=True):
                 for parameter, key in zip(ours["params"], theirs["params"], strict=True):
-                    if given := others.pop(key, None):
+                    # torch.distributed.checkpoint loads SparseAdam's step under "0", not 0.
+                    if given := {**others.pop(key, {}), **others.pop(str(key), {})}:
                         states[parameter] = fitted_state(
                             self._rule, self._state_names, parameter, given
                         )
