@@ -86,6 +86,9 @@ class Backend {
   virtual Fault take_fault(bool /*wait*/, Context& /*context*/) { return {}; }
   virtual std::vector<int> devices_that_keep_faults() { return {}; }
 
+  // 0, or a number for the graph that the context's stream is capturing.
+  virtual uint64_t current_capture(Context& /*context*/) { return 0; }
+
  protected:
   ~Backend() = default;
 };

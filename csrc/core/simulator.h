@@ -11,7 +11,7 @@ struct SimulatorSettings {
   int warp_width = 32;
   uint32_t seed = 0;       // not 0: blocks, warps and lanes run in shuffled order, and interleave
   int64_t max_grid = 0;    // above 0: a smaller grid cap, which splits a kernel into launches
-  bool capturing = false;  // act as under graph capture, where a wait for the device is an error
+  uint32_t capturing = 0;  // acts as under the graph capture of this number, where nothing may wait
   bool counting = false;   // log an event for each launch
 };
 

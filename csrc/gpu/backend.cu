@@ -59,6 +59,11 @@ class GpuBackend final : public Backend {
     return devices;
   }
 
+  uint64_t current_capture(Context& context) override {
+    use_device(context.device);
+    return capture_id(context.stream);
+  }
+
  private:
   struct Record {
     uint32_t* claim_word;

@@ -82,7 +82,7 @@ void bind_simulator(py::module_& module) {
       .def_readonly("loading_threads", &SimulatorEvent::loading_threads)
       .def_readonly("most_row_loads", &SimulatorEvent::most_row_loads);
   module.def("configure_simulator", [](const std::string& path, int warp_width, uint32_t seed,
-                                       int64_t max_grid, bool capturing, bool counting) {
+                                       int64_t max_grid, uint32_t capturing, bool counting) {
     load_simulator(path).configure({warp_width, seed, max_grid, capturing, counting});
   });
   module.def("take_simulator_events",
@@ -110,6 +110,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_instruction_set", cpu::instruction_set);
   module.def("use_cpu_instruction_set", cpu::use_instruction_set);
   module.def("load_gpu_backend", load_gpu_backend);
+  module.def("current_capture", current_capture);
   module.def("check_errors", check_errors, py::call_guard<py::gil_scoped_release>());
 
   module.def("empty_cache", cpu::BlockCache::release_all);

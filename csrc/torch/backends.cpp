@@ -53,6 +53,13 @@ Simulator& load_simulator(const std::string& path) {
 
 void send_cpu_tensors_to_simulator(bool enabled) { simulating = enabled && simulator_backend; }
 
+uint64_t current_capture(int gpu) {
+  const DeviceId device = {gpu < 0 ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
+                           gpu};
+  Call call(device);
+  return backend_for(device).current_capture(call);
+}
+
 void check_errors() {
   check_errors_of(gpu_backend, aoti_torch_device_type_cuda());
   check_errors_of(simulator_backend, aoti_torch_device_type_cpu());

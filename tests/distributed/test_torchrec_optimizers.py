@@ -24,7 +24,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.optim.optimizers import in_backward_optimizer_filter  # noqa: E402
 
 from dense_emb import optim  # noqa: E402
-from dense_emb._ops.deferred_sum import shapes_made_dense  # noqa: E402
+from dense_emb._ops.dense_warning import DenseWatch  # noqa: E402
 from dense_emb._runtime import libraries, simulator  # noqa: E402
 from dense_emb.torchrec import (  # noqa: E402
     EmbeddingBagCollection,
@@ -255,6 +255,7 @@ def refusals():
 
 
 def on_two_ranks(folder):
+    watch = DenseWatch()
     rowwise = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.1, "eps": 0.5}
     for case in (
         (ANY_SHARDS, torch.optim.SGD, {}),
@@ -268,7 +269,7 @@ def on_two_ranks(folder):
     for mode in WeightDecayMode.L2, WeightDecayMode.DECOUPLE:
         decay_in_the_backward(mode)
     rounds_as_one_process_and_saves(folder)
-    assert not shapes_made_dense
+    assert not watch.shapes
     train_beside_float64(COLUMN_WISE, optim.Adagrad, variable=True)
     train_beside_float64(KINDS, optim.SGD)
 

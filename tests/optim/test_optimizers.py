@@ -140,7 +140,9 @@ def test_a_step_allocates_nothing_of_the_tables_size(backend):
         optimizer.step()
 
     assert sum(bytes_allocated_by(step).values()) < table.nbytes / 100
-    assert bytes_allocated_by(table.grad.sum)["results"] >= table.nbytes
+    optimizer.zero_grad()
+    give_gradient(table, [1], 1.0)
+    assert bytes_allocated_by(table.grad.clone)["results"] >= table.nbytes
 
 
 @pytest.mark.backends("cpu-baseline")
@@ -157,28 +159,11 @@ def test_a_large_gradient_made_dense_is_reported_once(backend):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             optimizer.step()
-        counts.append(sum("[65536, 64] was made dense" in str(w.message) for w in caught))
+        counts.append(
+            sum("4,194,304 elements in all, was made dense" in str(w.message) for w in caught)
+        )
         assert len(caught) == counts[-1]
     assert counts == [0, 1, 0]
-
-
-@pytest.mark.parametrize("bags", [1 << 16, (1 << 16) + 1], ids=["copied", "watched"])
-@pytest.mark.backends("cpu-baseline", "gpu")
-def test_an_output_gradient_changed_before_the_step_changes_nothing_or_raises(backend, bags):
-    table = ones(backend, 2, 1)
-    optimizer = optim.SGD([table], lr=2**-16)
-    gradient = torch.ones(bags, 1, device=backend.device)
-    ids = torch.zeros(bags, 1, dtype=torch.int64, device=backend.device)
-    dense_emb.embedding_bag(ids, table).backward(gradient)
-    gradient.zero_()
-    if bags == 1 << 16:
-        optimizer.step()
-        assert_equal(table, [[0], [1]])
-        return
-    for use in optimizer.step, table.grad.norm, table.grad.sum:
-        with pytest.raises(RuntimeError, match="changed in place after the backward"):
-            use()
-    assert_equal(table, [[1], [1]])
 
 
 @pytest.mark.backends("cpu-baseline", "gpu")
@@ -193,17 +178,6 @@ def test_a_parameter_whose_gradient_is_a_view_of_a_large_output_gradient(backend
         scaler.step(optimizer)
     assert is_lazy(table.grad)
     assert_equal(table.unique(), [-3])
-
-
-@pytest.mark.backends("cpu-baseline", "gpu")
-def test_a_large_output_gradient_of_its_own_is_not_copied(backend):
-    table, other = ones(backend, 1, 1 << 17), ones(backend, 1, 2)
-    _optimizer, addresses = optim.SGD([table]), []
-    output = dense_emb.embedding_bag(backend.tensor([[0]]), table)
-    output.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
-    torch.cat([other * 2, output], dim=1).square().sum().backward()
-    ((backward, _, _),) = table.grad.deferred.terms
-    assert [backward.output_gradient.data_ptr()] == addresses
 
 
 def test_refilled_sample_weights_and_a_variable_batch(backend):

@@ -13,6 +13,8 @@ from training import Model, Reference, Twin, assert_close, assert_same_parameter
 
 from dense_emb import optim
 from dense_emb._ops import fast_path, general_path
+from dense_emb._ops.deferred_sum import DeferredSum
+from dense_emb._ops.sparse_rows import SparseRows
 
 pytestmark = pytest.mark.backends("cpu-baseline", "sim32", "portable", "gpu")
 
@@ -350,6 +352,8 @@ def counting_dense_gradients(monkeypatch):
     with monkeypatch.context() as patch:
         for path in fast_path, general_path:
             patch.setattr(path, "table_gradient", counting(path.table_gradient))
+        patch.setattr(DeferredSum, "add_to", counting(DeferredSum.add_to))
+        patch.setattr(SparseRows, "make_dense", counting(SparseRows.make_dense))
         yield calls
 
 

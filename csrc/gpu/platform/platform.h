@@ -50,7 +50,9 @@ struct Lanes {
 
 // Makes `device` current for this thread's runtime. torch's guard restores the previous one.
 void use_device(int device);
-bool is_capturing(void* stream);
+// 0, or a number that no other graph capture of this process has.
+uint64_t capture_id(void* stream);
+inline bool is_capturing(void* stream) { return capture_id(stream) != 0; }
 int64_t max_grid_size();
 void fill_zero(void* address, int64_t bytes, void* stream);
 

@@ -78,11 +78,15 @@ void use_device(int device) {
   if (current != device) check(DE_API(SetDevice)(device), "choosing the device");
 }
 
-bool is_capturing(void* stream) {
-  if (!stream) return false;  // the default stream cannot capture, and asking it can fail
+uint64_t capture_id(void* stream) {
+  if (!stream) return 0;  // the default stream cannot capture, and asking it can fail
   DE_API(StreamCaptureStatus) status;
   check(DE_API(StreamIsCapturing)(static_cast<Stream>(stream), &status), "querying the stream");
-  return status != DE_API(StreamCaptureStatusNone);
+  if (status == DE_API(StreamCaptureStatusNone)) return 0;
+  unsigned long long id = 0;
+  check(DE_API(StreamGetCaptureInfo)(static_cast<Stream>(stream), &status, &id),
+        "querying the capture");
+  return id + 1;
 }
 
 int64_t max_grid_size() { return kMaxGrid; }

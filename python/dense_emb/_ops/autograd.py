@@ -9,6 +9,7 @@ Each operator is an `autograd.Function`. An eager lookup applies it directly, wh
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -16,12 +17,13 @@ import torch
 from torch import Tensor
 
 from dense_emb._dtypes import sum_dtype
-from dense_emb._ops import fast_path, portable
+from dense_emb._ops import fast_path, lazy_handlers, portable  # noqa: F401
 from dense_emb._ops.call import Call, check_readable, explicit_inputs
-from dense_emb._ops.deferred_sum import Backward
+from dense_emb._ops.deferred_backward import Backward, compact_copy
 from dense_emb._ops.layout import MAX, NO_PADDING
 from dense_emb._ops.lazy_gradient import lazy_gradients
 from dense_emb._ops.paths import path_for
+from dense_emb._ops.sole_owner import references_to, sole_references
 from dense_emb._ops.torch_private import bare_apply, is_recorded, is_transformed, unwrap_if_dead
 from dense_emb._ops.traced_gradient import traced_gradients
 
@@ -40,6 +42,8 @@ def _save_for_pool_backward(
     """Both paths must save the same tensors: checkpointing may recompute on the other one."""
     ctx.call = call
     ctx.set_materialize_grads(False)
+    if max_indices is not None and call.lazy:
+        ctx.max_indices = weakref.ref(max_indices)
     if sample_weights is not None and sample_weights.requires_grad:
         ctx.save_for_backward(indices, offsets, sample_weights, max_indices, *weights)
     else:  # nothing reads the tables, so they may change before the backward
@@ -84,8 +88,18 @@ def _pool_backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> Grad
     of_weights = list(_weight_gradients(path, call, *inputs, gradient, max_indices, at_once))
     later = [weight for weight, lazy in enumerate(call.lazy) if lazy and needs_weights[weight]]
     if later:
-        backward = Backward(call, *inputs, max_indices, gradient)
-        backward.copy_inputs()
+        # Once the backward has run, the caller may refill whatever it can reach.
+        is_ours = fast and references_to(gradient) in sole_references()
+        if max_indices is not None and not (fast and ctx.max_indices() is max_indices):
+            max_indices = max_indices.clone()  # a saved-tensor hook may have given its own buffer
+        backward = Backward(
+            call,
+            indices.clone(),
+            None if offsets is None else offsets.clone(),
+            None if sample_weights is None else sample_weights.clone(),
+            max_indices,
+            gradient.detach() if is_ours else compact_copy(gradient),
+        )
         for weight, lazy_gradient in zip(later, defer(backward, later), strict=True):
             of_weights[weight] = lazy_gradient
     return None, None, None, of_sample_weights, *of_weights

@@ -1,174 +1,249 @@
-"""A table gradient that has not been summed yet: what a `LazyGradient` holds."""
+"""A table gradient that has not been summed yet: what a `LazyGradient` holds.
 
-import dataclasses
+Methods take the tensor that it stands for as `like`, for its shape, strides, dtype and device.
+
+A replay of a CUDA graph refills the terms that were captured, but runs no Python. So outside its
+own capture a sum can be read, and scaled through a tensor that each replay resets. Any other change
+is refused.
+"""
+
+import copy
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from dense_emb._dtypes import sum_dtype
-from dense_emb._ops import torch_private
-from dense_emb._ops.call import Call
-from dense_emb._ops.paths import path_for
-from dense_emb._ops.torch_private import version_of
-from dense_emb._ops.update import NO_TABLE, GradientSource
-
-Scale = float | Tensor  # a 0-D tensor of our own, which nothing changes
-
-_MAX_COPIED_BYTES = 1 << 18  # of an output gradient; copying that is as cheap as watching it
-
-shapes_made_dense: set[tuple[int, ...]] = set()  # for the optimizers' warning
-
-
-@dataclass(eq=False)
-class Backward:
-    """One lookup's backward, put off. The lookup's tables share it."""
-
-    call: Call
-    indices: Tensor
-    offsets: Tensor | None
-    sample_weights: Tensor | None
-    max_indices: Tensor | None
-    output_gradient: Tensor
-    version: int | None = None  # of `output_gradient`, if others can reach it
-
-    def copy_inputs(self) -> None:
-        """The caller may refill its buffers once the backward has run."""
-        self.indices = self.indices.clone()
-        if self.offsets is not None:
-            self.offsets = self.offsets.clone()
-        if self.sample_weights is not None:
-            self.sample_weights = self.sample_weights.clone()
-
-    def protect_output_gradient(self) -> None:
-        """Copies a small one. A large one is read in place, unless its version has changed."""
-        gradient = self.output_gradient
-        is_small = gradient.nbytes <= _MAX_COPIED_BYTES
-        if is_small or gradient.is_inference() or not torch_private.can_watch_memory:
-            self.output_gradient = gradient.clone()
-            return
-        self.output_gradient = gradient.detach()  # which shares the version counter
-        self.version = version_of(gradient)
-        whole = torch_private.base_of(gradient)
-        torch_private.after_backward(lambda: self._copy_if_shared(whole))
-
-    def _copy_if_shared(self, whole: Tensor) -> None:
-        """A parameter added to the output may have got a view of its gradient as `.grad`.
-
-        Accumulation and clipping would change that in place, and GradScaler even unseen.
-        """
-        is_intact = self.version == version_of(self.output_gradient)
-        if is_intact and torch_private.tensors_sharing_memory(whole) > 2:  # it, and ours
-            self.output_gradient, self.version = self.output_gradient.clone(), None
-
-    def source(self, tables: Sequence[int]) -> GradientSource:
-        self._check_version()
-        return GradientSource(
-            self.call,
-            self.indices,
-            self.offsets,
-            self.sample_weights,
-            self.max_indices,
-            self.output_gradient,
-            tables,
-        )
-
-    def dense_gradient(self, weight: int) -> Tensor:
-        self._check_version()
-        inputs = self.indices, self.offsets, self.sample_weights
-        gradients = self.output_gradient, self.max_indices
-        path = path_for(self.call, *inputs, *gradients)
-        (dense,) = path.table_gradient(self.call, *inputs, *gradients, [weight])
-        if all(type(size) is int for size in dense.shape):
-            shapes_made_dense.add(tuple(dense.shape))
-        return dense
-
-    def _check_version(self) -> None:
-        if self.version is not None and self.version != version_of(self.output_gradient):
-            raise RuntimeError(
-                "the gradient of a lookup's output was changed in place after the backward, but a "
-                "table's lazy gradient still needs it. Change a copy, or give the optimizer "
-                "lazy=False"
-            )
-
+from dense_emb._dtypes import scale_dtype
+from dense_emb._ops import dense_warning, streams
+from dense_emb._ops.deferred_backward import Backward, scale_source
+from dense_emb._ops.layout import split_flat
+from dense_emb._ops.update import (
+    NO_TABLE,
+    GradientSource,
+    Rule,
+    TableUpdate,
+    UpdateOptions,
+    update_tables,
+)
 
 # The gradient that a backward gives the weight tensor of that number, times a scale if not None.
-Term = tuple[Backward, int, Scale | None]
+# A scale is a 0-D tensor of our own, which nothing changes.
+Term = tuple[Backward, int, Tensor | None]
+
+_SPARE_BYTES = 1 << 16  # that terms may take, beyond twice the dense gradient
+_MAX_RESCALED_TERMS = 64  # a running mean rescales all its terms for each new one
+_ADDITION = UpdateOptions(lr=-1, stochastic_rounding=False)
 
 
 class DeferredSum:
-    """The sum of `terms`; or, from the first time that its elements are needed, `dense`."""
+    """`scale` times the sum of `terms`; or `dense`, once its elements have been needed."""
 
-    __slots__ = ("dense", "terms")
+    __slots__ = "__weakref__", "capture", "dense", "held_bytes", "replay_scale", "scale", "terms"
 
-    def __init__(self, terms: tuple[Term, ...], dense: Tensor | None = None) -> None:
+    def __init__(self, terms: tuple[Term, ...] = (), dense: Tensor | None = None) -> None:
         self.terms = terms
         self.dense = dense
+        self.scale: Tensor | None = None
+        self.held_bytes = 0  # by the terms, or 0 if not yet counted
+        self.capture = 0  # that made it, or 0
+        self.replay_scale: Tensor | None = None
 
-    def make_dense(self, like: Tensor) -> Tensor:
-        """With the shape, strides, dtype and device of `like`."""
-        if self.dense is not None:
-            return self.dense
-        total = None
-        for backward, weight, scale in self.terms:
-            term = backward.dense_gradient(weight)
-            if scale is not None:
-                term.mul_(scale)
-            total = term if total is None else total.add_(term)
-        if total is None or total.stride() != like.stride():
-            strided = torch.empty_strided(
-                like.shape, like.stride(), dtype=like.dtype, device=like.device
-            )
-            total = strided.zero_() if total is None else strided.copy_(total)
-        self.terms, self.dense = (), total
-        return total
+    def current_scale(self, like: Tensor) -> Tensor | None:
+        """Whatever reads the terms multiplies their sum by this."""
+        if like.is_cuda and self.scale is not None:
+            streams.keep_for_current_stream([self.scale])
+        if self.capture == streams.current_capture(like):
+            return self.scale
+        if self.replay_scale is None:
+            raise _across_captures()
+        return self.replay_scale * (1 if self.scale is None else self.scale)
+
+    def can_change(self, like: Tensor) -> bool:
+        return self.capture == streams.current_capture(like)
+
+    def require_can_change(self, like: Tensor) -> None:
+        if not self.can_change(like):
+            raise _across_captures()
+
+    def flat_table_shapes(self) -> list[int] | None:
+        """Those of a flat parameter, if all its lookups cut it into the same tables."""
+        shapes = [backward.call.layout.table_shapes for backward, _, _ in self.terms]
+        return shapes[0] if shapes and shapes.count(shapes[0]) == len(shapes) else None
+
+    def with_terms(self, terms: tuple[Term, ...]) -> "DeferredSum":
+        """For reading only."""
+        other = copy.copy(self)
+        other.terms = terms
+        return other
+
+    def zero(self, like: Tensor) -> None:
+        if capture := streams.current_capture(like):
+            mark_captured([self], capture, like)
+        self.require_can_change(like)
+        self.terms, self.scale, self.held_bytes = (), None, 0
+
+    def add(self, other: "DeferredSum", alpha: Tensor | None, like: Tensor) -> None:
+        """Adds `alpha * other`. Terms that take too much memory become the dense gradient."""
+        self.require_can_change(like)
+        other.require_can_change(like)
+        scale = _product(other.scale, alpha)
+        if not self.terms:
+            self.terms, self.scale, self.held_bytes = other.terms, scale, other.held_bytes
+            return
+        held_bytes, count = self._count_bytes() + other._count_bytes(), len(self.terms)
+        is_rescaled = scale is not self.scale
+        if is_rescaled:
+            self.terms = _times(self.terms, self.scale) + _times(other.terms, scale)
+            count, self.scale = 0 if self.scale is None else count, None
+        else:
+            self.terms += other.terms
+        self.held_bytes = held_bytes
+        if self._holds_too_much(like) or (is_rescaled and count > _MAX_RESCALED_TERMS):
+            self.make_dense(like, cause=None)
+
+    def _count_bytes(self) -> int:
+        return self.held_bytes or sum([backward.nbytes for backward, _, _ in self.terms])
+
+    def _holds_too_much(self, like: Tensor) -> bool:
+        """Tables that accumulate together share their terms, and so their dense sizes add up."""
+        first, this = self.terms[0][0], weakref.ref(self)
+        is_known, first.holders[this] = this in first.holders, like.nbytes
+        needed = (self.held_bytes - _SPARE_BYTES) // 2
+        if needed <= like.nbytes:
+            return False
+        if not is_known:  # the lookup's other tables may not have been added to yet
+            return needed > first.call.layout.flat_size() * like.itemsize
+        dense_bytes = 0
+        for reference, size in first.holders.items():
+            if (holder := reference()) and holder.terms and holder.terms[0][0] is first:
+                dense_bytes += size
+                if dense_bytes >= needed:
+                    return False
+        return True
+
+    def add_to(self, target: Tensor, like: Tensor) -> None:
+        """Adds to the rows in use of a dense tensor, which is contiguous if it is flat."""
+        if target.dim() == 2:
+            parts = [(self, [target])] if self.terms else []
+        elif shapes := self.flat_table_shapes():
+            parts = [(self, split_flat(target, shapes))]
+        else:
+            parts = [
+                (self.with_terms((term,)), split_flat(target, term[0].call.layout.table_shapes))
+                for term in self.terms
+            ]
+        for part, tables in parts:
+            sources = SourceList()
+            scale = sources.add(part, like, 0)
+            steps = torch.zeros(len(tables), dtype=torch.int64, device=like.device).unbind()
+            updates = [
+                TableUpdate(table, [], step, _ADDITION, gradient_scale=scale)
+                for table, step in zip(tables, steps, strict=True)
+            ]
+            update_tables(Rule.SGD, sources.finish(), updates)
+
+    def summed(self, like: Tensor) -> Tensor:
+        """A new dense tensor."""
+        if len(self.terms) == 1 and self.terms[0][2] is None and self.current_scale(like) is None:
+            backward, weight, _ = self.terms[0]
+            total = backward.dense_gradient(weight)
+        else:
+            total = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+            self.add_to(total, like)
+        return with_strides_of(like, total)
+
+    def make_dense(self, like: Tensor, cause: object) -> Tensor:
+        """`cause` is the operator or method that needs it, for the optimizers' warning."""
+        if self.dense is None:
+            self.require_can_change(like)
+            with torch.inference_mode(False), torch.no_grad():
+                self.dense = self.summed(like)
+            self.terms, self.scale = (), None
+            if cause is not None:
+                dense_warning.note(like, cause)
+        return self.dense
 
 
-def scale_terms(all_terms: Sequence[tuple[Term, ...]], factor: Scale) -> list[tuple[Term, ...]]:
-    """Terms that shared a scale still do, so that a step can apply it once, to their sum."""
-    products: dict[int, Scale] = {id(None): factor}
+def with_strides_of(like: Tensor, dense: Tensor) -> Tensor:
+    if dense.stride() == like.stride():
+        return dense
+    return dense.new_empty_strided(like.shape, like.stride()).copy_(dense)
 
-    def times(scale: Scale | None) -> Scale:
-        if id(scale) not in products:
-            products[id(scale)] = scale * factor  # type: ignore[operator]
-        return products[id(scale)]
 
-    return [tuple([(b, weight, times(scale)) for b, weight, scale in terms]) for terms in all_terms]
+def new_sum(like: Tensor) -> DeferredSum:
+    """Of no terms."""
+    empty = DeferredSum()
+    empty.zero(like)
+    return empty
+
+
+def mark_captured(sums: Sequence[DeferredSum], capture: int, like: Tensor) -> None:
+    with torch.inference_mode(False):
+        ones = torch.ones(len(sums), dtype=scale_dtype(like.device), device=like.device)
+    for deferred, one in zip(sums, ones.unbind(), strict=True):
+        deferred.capture, deferred.replay_scale = capture, one
+
+
+def scale_sums(sums: Sequence[DeferredSum], factor: Tensor) -> None:
+    """Sums that shared a scale still do. All are on the device of `factor`."""
+    capture = streams.current_capture(factor)
+    if any([s.capture != capture and s.replay_scale is None for s in sums]):
+        raise _across_captures()
+    earlier = {id(deferred.scale): deferred.scale for deferred in sums}
+    products = {key: _product(scale, factor) for key, scale in earlier.items()}
+    for deferred in sums:
+        if deferred.capture == capture:
+            deferred.scale = products[id(deferred.scale)]
+        elif deferred.replay_scale is not None:
+            deferred.replay_scale.mul_(factor)
+
+
+def _product(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first * second
+
+
+def _times(terms: tuple[Term, ...], factor: Tensor | None) -> tuple[Term, ...]:
+    if factor is None:
+        return terms
+    return tuple([(backward, weight, _product(scale, factor)) for backward, weight, scale in terms])
+
+
+def _across_captures() -> RuntimeError:
+    return RuntimeError(
+        "a lazy gradient of dense_emb crosses the edge of a CUDA graph's capture, where a replay "
+        "would not repeat what is done to it. Call zero_grad(set_to_none=True) before you capture "
+        "the backward, and between replays only scale, clip, read or step on the gradient; or give "
+        "the optimizer lazy=False"
+    )
 
 
 class SourceList:
     """Turns the terms of many tables into the sources of one step, one for each lookup."""
 
     def __init__(self) -> None:
-        self.sources: list[GradientSource] = []
-        self._tables: dict[Any, list[int]] = {}  # of the latest source of a backward and scale
+        self._sources: list[GradientSource] = []
+        self._latest: dict[Backward, tuple[int, list[int]]] = {}  # a source's number and tables
+        self._scales: dict[int, dict[int, Tensor]] = {}  # by source, then weight tensor
 
-    def add(self, terms: tuple[Term, ...], first_table: int) -> Scale | None:
+    def add(self, deferred: DeferredSum, like: Tensor, first_table: int) -> Tensor | None:
         """`first_table` is the weight tensor's place in the step. Returns the scale of its sum."""
-        common = terms[0][2] if terms else None
-        if len(terms) > 1 and any([scale is not common for _, _, scale in terms]):
-            common = None
-        for backward, weight, scale in terms:
-            key = backward if scale is common else (backward, id(scale))
-            tables = self._tables.get(key)
-            if tables is None or tables[weight] != NO_TABLE:  # or the table has this term twice
+        for backward, weight, scale in deferred.terms:
+            latest = self._latest.get(backward)
+            if latest is None or latest[1][weight] != NO_TABLE:  # or the step has this term twice
                 tables = [NO_TABLE] * (len(backward.call.layout.table_shapes) // 2)
-                source = backward.source(tables)
-                self.sources.append(source if scale is common else _scaled(source, scale))
-                self._tables[key] = tables
+                latest = self._latest[backward] = len(self._sources), tables
+                self._sources.append(backward.source(tables))
+            number, tables = latest
             if backward.call.layout.flat:
                 tables[:] = range(first_table, first_table + len(tables))
             else:
                 tables[weight] = first_table
-        return common
+            if scale is not None:
+                self._scales.setdefault(number, {})[weight] = scale
+        return deferred.current_scale(like)
 
-
-def _scaled(source: GradientSource, scale: Any) -> GradientSource:
-    dtype = sum_dtype(source.call.table_dtype)
-    return dataclasses.replace(
-        source,
-        call=dataclasses.replace(source.call, output_dtype=dtype, plan=None),
-        output_gradient=source.output_gradient.to(dtype) * scale,
-    )
+    def finish(self) -> list[GradientSource]:
+        for number, scales in self._scales.items():
+            scale_source(self._sources[number], scales)
+        return self._sources

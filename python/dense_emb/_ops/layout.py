@@ -32,9 +32,10 @@ class Layout(NamedTuple):
         return [0] if self.flat else list(range(len(self.table_shapes) // 2))
 
     def weight_shape(self, weight: int) -> list[int]:
-        if not self.flat:
-            return self.table_shape(weight)
-        return [sum(map(operator.mul, self.table_shapes[::2], self.table_shapes[1::2]))]
+        return [self.flat_size()] if self.flat else self.table_shape(weight)
+
+    def flat_size(self) -> int:
+        return sum(map(operator.mul, self.table_shapes[::2], self.table_shapes[1::2]))
 
     def feature_widths(self) -> list[int]:
         return [self.table_shapes[2 * table + 1] for table in self.feature_tables]

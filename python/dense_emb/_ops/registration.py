@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dense_emb._ops import portable
+from dense_emb._ops import portable, torch_private
 from dense_emb._ops.autograd import Differentiable
 from dense_emb._ops.call import Call
 from dense_emb._ops.general_path import KERNELS, PORTABLE, operators_for
 from dense_emb._ops.layout import MAX, Layout
+from dense_emb._runtime import libraries
 
 _library = torch.library.Library("dense_emb", "FRAGMENT")
 
@@ -245,3 +246,12 @@ _register(
 )
 
 torch.library.register_fake(torch.ops.dense_emb.check_arguments.default, lambda *_: None)
+
+# The portable path waits. It serves float64, and a GPU whose back end was not built.
+_lacks_kernels = libraries.gpu_backend_of_torch() and not libraries.gpu_in_use
+for _operator in (
+    *PORTABLE,
+    _SCALED,
+    *(KERNELS if _lacks_kernels else [KERNELS.sparse_table_gradient]),
+):
+    torch_private.mark_waits_for_device(_operator)

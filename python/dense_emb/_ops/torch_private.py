@@ -6,6 +6,7 @@ the fast path is off. The few other names are looked up when they are used.
 
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -41,12 +42,15 @@ unwrap_if_dead: Callable[[Tensor], Tensor] = _find("torch._C:_functorch.unwrap_i
 # For a tensor subclass that has no memory and sees only operators. Without them, nothing is lazy.
 make_wrapper: Any = getattr(Tensor, "_make_wrapper_subclass", None)
 no_torch_function: Any = getattr(torch._C, "_disabled_torch_function_impl", None)
-has_wrappers = make_wrapper is not None and no_torch_function is not None
+# Without this, `to_dlpack` of such a tensor would hand out a null pointer.
+refuse_data_ptr: Any = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
+has_wrappers = None not in (make_wrapper, no_torch_function, refuse_data_ptr)
 
-# For `after_backward` and `tensors_sharing_memory`. Without them, output gradients are copied.
-_engine: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
+# For `owners_of` and `tensors_sharing_memory`. Without them, output gradients are copied.
 _storage_use_count: Any = getattr(torch._C, "_storage_Use_Count", None)
-can_watch_memory = _engine is not None and _storage_use_count is not None
+can_count_owners = _storage_use_count is not None and hasattr(Tensor, "_use_count")
+
+_aten_library = torch.library.Library("aten", "IMPL")
 
 _unsafe_view: Any = getattr(getattr(torch.ops.aten, "_unsafe_view", None), "default", Tensor.view)
 
@@ -157,19 +161,57 @@ def reshaped_for_good(result: Tensor, shape: list[int]) -> Tensor:
     return _unsafe_view(result, shape)
 
 
-def version_of(tensor: Tensor) -> int:
-    """Grows with each change in place."""
-    return tensor._version
+def aten(name: str) -> Any:
+    """The operator "add.Tensor", or for "neg" the default overload. None if this torch lacks it."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
 
 
 def scripted_version_of(tensor: Tensor) -> int:
-    """`version_of` as TorchScript takes it. An inference tensor has none, and gives 0."""
+    """Grows with each change in place. An inference tensor has none, and gives 0."""
     return 0 if tensor.is_inference() else torch.ops.aten._version(tensor)
 
 
-def base_of(tensor: Tensor) -> Tensor:
-    """The tensor of which this is a view, or itself."""
-    return tensor if tensor._base is None else tensor._base
+def only_reads(operator: Any, place: int | str | None = None) -> bool:
+    """Whether it neither writes nor returns a view of this argument; by default, of any."""
+    return all(
+        argument.alias_info is None
+        for position, argument in enumerate(operator._schema.arguments)
+        if place in (None, position, argument.name)
+    )
+
+
+def mark_waits_for_device(operator: Any) -> None:
+    """Keeps it out of the compiler's CUDA graphs. The stable ABI of 2.11 defines no tags."""
+    operator.tags.append(torch.Tag.cudagraph_unsafe)
+
+
+def compiler_may_use_cuda_graphs() -> bool:
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
+def before_data_assignment(hook: Callable[[Tensor, Tensor], None]) -> None:
+    """Calls `hook(target, source)` in `target.data = source`, if either is a Python subclass.
+
+    The assignment asks one operator, which autograd answers before `__torch_dispatch__` could.
+    """
+    if asked := aten("_has_compatible_shallow_copy_type"):
+
+        def kernel(target: Tensor, source: Tensor) -> bool:
+            hook(target, source)
+            return asked.decompose(target, source)
+
+        _aten_library.impl(asked, kernel, "PythonTLSSnapshot")
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this is a view."""
+    return tensor._base
+
+
+def owners_of(tensor: Tensor) -> int:
+    """How many places in C++ hold this very tensor."""
+    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def tensors_sharing_memory(tensor: Tensor) -> int:
@@ -180,7 +222,22 @@ def tensors_sharing_memory(tensor: Tensor) -> int:
 
 def after_backward(function: Callable[[], None]) -> None:
     """Calls `function` when the backward pass that is running has ended."""
-    _engine.queue_callback(function)
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def outputs_of_running_backward() -> list[Any]:
+    """What `backward` was called on. Only its frame knows, which on a GPU is another thread's."""
+    return [
+        output
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+        if frame.f_code.co_name == "_engine_run_backward"
+        for output in frame.f_locals.get("t_outputs", ())
+    ]
 
 
 def allow_in_foreach(kind: type) -> None:

@@ -7,6 +7,7 @@ as an input would lose what `mul_` or `add_` do to its terms.
 """
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dense_emb._ops import torch_private
+from dense_emb._ops import dense_warning, streams, torch_private
 from dense_emb._ops.call import Call
-from dense_emb._ops.deferred_sum import Backward, DeferredSum, Term
+from dense_emb._ops.deferred_backward import TENSOR_FIELDS, Backward, compact_copy
+from dense_emb._ops.deferred_sum import DeferredSum, Term, mark_captured, with_strides_of
 from dense_emb._ops.lazy_gradient import LazyGradient, run_on_dense, wrap
+from dense_emb._ops.sole_owner import is_borrowed
 
 aten = torch.ops.aten
-
-_TENSORS = "indices", "offsets", "sample_weights", "max_indices", "output_gradient"
 
 
 class Marker(Tensor):
@@ -73,13 +74,15 @@ class TracedGradient(Tensor):
                 return wrap(args[0], DeferredSum(terms), kind=cls)
         return run_on_dense(op, args, kwargs or {}, kind=cls)
 
-    def make_dense(self) -> Tensor:
-        return DeferredSum(self.deferred.terms).make_dense(self)
+    def make_dense(self, cause: object) -> Tensor:
+        dense_warning.note(self, "another use of a table in a compiled graph")
+        terms = [backward.dense_gradient(weight) for backward, weight, _ in self.deferred.terms]
+        return with_strides_of(self, functools.reduce(torch.add, terms))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         parts, calls = {}, []
         for term, (backward, weight, _) in enumerate(self.deferred.terms):
-            for name in (*_TENSORS, "batch_sizes"):
+            for name in (*TENSOR_FIELDS, "batch_sizes"):
                 if (tensor := getattr(backward, name)) is not None:
                     parts[f"{name}_{term}"] = tensor
             calls.append((_without_symbols(backward.call), weight))
@@ -91,7 +94,7 @@ class TracedGradient(Tensor):
         is_real = type(parts["output_gradient_0"]) is Tensor
         terms: list[Term] = []
         for term, (call, weight) in enumerate(calls):
-            tensors = [parts.get(f"{name}_{term}") for name in (*_TENSORS, "batch_sizes")]
+            tensors = [parts.get(f"{name}_{term}") for name in (*TENSOR_FIELDS, "batch_sizes")]
             backward = _real_backward(call, *tensors) if is_real else _Traced(call, *tensors)
             terms.append((backward, weight, None))
         gradient = torch_private.make_wrapper(
@@ -101,7 +104,10 @@ class TracedGradient(Tensor):
             dtype=calls[0][0].table_dtype,
             device=parts["indices_0"].device,
         )
+        torch_private.refuse_data_ptr(gradient)
         gradient.deferred = DeferredSum(tuple(terms))
+        if is_real and (capture := streams.current_capture(gradient)):
+            mark_captured([gradient.deferred], capture, gradient)
         return gradient
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -125,7 +131,7 @@ def traced_gradients(backward: Backward, weights: Sequence[int]) -> list[Tensor]
         sizes = torch.cat(
             [torch.full([1], n, dtype=torch.int64, device="cpu") for n in call.layout.batch_sizes]
         )
-    traced = _Traced(call, *[getattr(backward, name) for name in _TENSORS], sizes)
+    traced = _Traced(call, *[getattr(backward, name) for name in TENSOR_FIELDS], sizes)
     gradients = []
     for weight in weights:
         gradient = torch_private.make_wrapper(
@@ -164,5 +170,16 @@ def _real_backward(call: Call, *tensors: Any) -> Backward:
     backward = _backwards.get(key)
     if backward is None or dataclasses.replace(backward.call, plan=None) != call:
         backward = _backwards[key] = Backward(dataclasses.replace(call), *own)
-        backward.protect_output_gradient()
+        torch_private.after_backward(lambda: _copy_shared_tensors(key, backward))
     return backward
+
+
+def _copy_shared_tensors(key: tuple[int, ...], backward: Backward) -> None:
+    """The graph has made them for us, but a CUDA graph writes its outputs again at each replay."""
+    _backwards.pop(key, None)
+    for name in TENSOR_FIELDS:
+        if getattr(backward, name) is not None:
+            setattr(backward, name, alias := getattr(backward, name).detach())
+            is_counted = torch_private.can_count_owners and not is_borrowed(alias)
+            if not is_counted or torch_private.tensors_sharing_memory(alias) > 1:
+                setattr(backward, name, compact_copy(alias))

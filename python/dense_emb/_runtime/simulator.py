@@ -13,7 +13,7 @@ def simulate(
     *,
     seed: int = 0,
     max_grid: int = 0,
-    capturing: bool = False,
+    capturing: int = 0,
     counting: bool = False,
 ) -> None:
     """Sends CPU tensors through the GPU code, or with None back to the CPU kernels.

@@ -1,6 +1,5 @@
 """What the optimizers share: groups, state and state dicts, and the marks on their tables."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -11,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from dense_emb._dtypes import FLOAT_DTYPES
 from dense_emb._ops import marks
-from dense_emb._ops.deferred_sum import shapes_made_dense
+from dense_emb._ops.dense_warning import DenseWatch
 from dense_emb._ops.lazy_gradient import LazyGradient
 from dense_emb._ops.torch_private import is_in_fsdp_flat_parameter, never_compiled
 from dense_emb._ops.update import Rule, TableUpdate
@@ -20,8 +19,6 @@ from dense_emb.optim._flattening import FlatteningCheck
 from dense_emb.optim._options import check_options, read_options
 from dense_emb.optim._state import State, fits, fitted_state, is_unused, new_state, saved_state
 from dense_emb.optim._step import Step
-
-_LARGE_TABLE = 1 << 22  # elements
 
 _NOT_DTENSOR = (LazyGradient, Tensor)
 
@@ -35,7 +32,6 @@ class RowOptimizer(torch.optim.Optimizer):
     _state_names: ClassVar[tuple[str, ...]] = ()  # beside `step`, in the order of TableUpdate.state
     # Options of torch's optimizer of the same name that we lack, and the values that turn them off.
     _torch_options: ClassVar[Mapping[str, Any]] = MappingProxyType({"maximize": False})
-    _has_warned = False
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         check_options(defaults, defaults, self._torch_options)
@@ -46,6 +42,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def _start_records(self) -> None:
         """What is not saved. Each is changed in place, since Lightning's wrappers share them."""
         self._lazy_tables = marks.LazyTables()
+        self._dense_watch = DenseWatch()
         self._flattening = FlatteningCheck()
         self._unstepped: list[tuple[Group, int | None]] = []  # with `_seeds.latest` when added
 
@@ -131,6 +128,7 @@ class RowOptimizer(torch.optim.Optimizer):
         fresh_states: dict[Tensor, State] = {}
         counters = []
         marks_are_stale = False
+        made_dense: list[Tensor] = []
         place = 0
         for group in self.param_groups:
             options = read_options(group, self.defaults, self._torch_options)
@@ -166,9 +164,10 @@ class RowOptimizer(torch.optim.Optimizer):
                 if was_lazy != group["lazy"]:
                     marks_are_stale |= marks.is_marked_lazy(parameter) != group["lazy"]
                     if not was_lazy:
-                        self._warn_if_made_dense(gradient)
+                        made_dense.append(gradient)
         if len(set(counters)) < len(counters):
             raise ValueError("two parameters share their step")
+        self._dense_watch.warn(made_dense)
         step.run()
         for parameter, state in fresh_states.items():
             self.state.setdefault(parameter, {}).update(state)
@@ -238,19 +237,6 @@ class RowOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             if group["lazy"]:
                 self._lazy_tables.add(group["params"])
-
-    def _warn_if_made_dense(self, gradient: Tensor) -> None:
-        if self._has_warned or gradient.numel() < _LARGE_TABLE or gradient.is_sparse:
-            return
-        if gradient.shape in shapes_made_dense:
-            warnings.warn(
-                f"the lazy gradient of a table of shape {list(gradient.shape)} was made dense, so "
-                "each step costs time and memory for every row. A penalty on the table, a tied "
-                "output layer, DDP, and reading .grad all do that. If it is intended, give the "
-                "optimizer lazy=False",
-                stacklevel=2,
-            )
-            self._has_warned = True
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch. It also loads into torch's optimizer of the same name."""

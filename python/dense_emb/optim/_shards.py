@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dense_emb._initialization import is_dtensor
-from dense_emb._ops.deferred_sum import Backward, DeferredSum
+from dense_emb._ops.deferred_backward import Backward
 from dense_emb._ops.lazy_gradient import is_lazy, wrap
 from dense_emb._ops.shard_gradient import local_part
 from dense_emb._ops.torch_private import local_shape_and_offset
@@ -131,7 +131,7 @@ def _gradient_of_rows(gradient: Any, rows: slice, like: Tensor) -> Tensor:
     terms = [
         (_narrowed(b, table, rows), table, scale) for b, table, scale in gradient.deferred.terms
     ]
-    return wrap(like, DeferredSum(tuple(terms)))
+    return wrap(like, gradient.deferred.with_terms(tuple(terms)))
 
 
 def _narrowed(backward: Backward, table: int, rows: slice) -> Backward:

@@ -3,13 +3,11 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from dense_emb._dtypes import sum_dtype
-from dense_emb._ops.deferred_sum import Scale, SourceList
+from dense_emb._ops.deferred_sum import SourceList
 from dense_emb._ops.layout import split_flat
-from dense_emb._ops.lazy_gradient import LazyGradient, flat_layout_of, is_lazy
+from dense_emb._ops.lazy_gradient import LazyGradient, is_lazy
 from dense_emb._ops.marks import flat_table_shapes
 from dense_emb._ops.update import (
     GradientSource,
@@ -28,7 +26,6 @@ class Step:
         self._tables: list[TableUpdate] = []
         self._lazy_sources = SourceList()
         self._other_sources: list[GradientSource] = []
-        self._scales: dict[tuple[Any, ...], Tensor] = {}
         self._copies_back: list[tuple[Tensor, Tensor]] = []  # target and source
 
     def add(self, update: TableUpdate, gradient: Tensor) -> bool:
@@ -45,8 +42,8 @@ class Step:
         was_lazy = is_lazy(lazy) and (len(shape) == 2 or _has_tables(lazy, flat_shapes))
         if not was_lazy:
             self._add_summed(gradient, flat_shapes)
-        elif (scale := self._lazy_sources.add(lazy.deferred.terms, first)) is not None:
-            update.gradient_scale = self._as_tensor(scale, weight)
+        else:
+            update.gradient_scale = self._lazy_sources.add(lazy.deferred, lazy, first)
 
         if flat_shapes is not None:
             self._add_flat(update, flat_shapes)
@@ -56,7 +53,7 @@ class Step:
 
     def run(self) -> None:
         if self._tables:
-            sources = self._lazy_sources.sources + self._other_sources
+            sources = self._lazy_sources.finish() + self._other_sources
             update_tables(self._rule, sources, self._tables)
         for target, source in self._copies_back:
             target.copy_(source)
@@ -67,14 +64,6 @@ class Step:
         parts = [gradient] if flat_shapes is None else split_flat(gradient.to_dense(), flat_shapes)
         for table, part in enumerate(parts, len(self._tables)):
             self._other_sources.append(gradient_source(part, table))
-
-    def _as_tensor(self, scale: Scale, weight: Tensor) -> Tensor:
-        if isinstance(scale, Tensor):
-            return scale
-        dtype, device = sum_dtype(weight.dtype), weight.device
-        if (scale, dtype, device) not in self._scales:
-            self._scales[scale, dtype, device] = torch.full((), scale, dtype=dtype, device=device)
-        return self._scales[scale, dtype, device]
 
     def _as_rows(self, update: TableUpdate) -> TableUpdate:
         weight = update.weight
@@ -111,6 +100,5 @@ class Step:
 
 def _has_tables(gradient: LazyGradient, flat_shapes: list[int] | None) -> bool:
     """Whether a flat parameter's lookups saw the tables that the optimizer does."""
-    terms = gradient.deferred.terms
-    layout = flat_layout_of(terms)
-    return not terms or (layout is not None and layout.table_shapes == flat_shapes)
+    deferred = gradient.deferred
+    return not deferred.terms or (deferred.flat_table_shapes() or []) == flat_shapes

@@ -50,7 +50,7 @@ class Controls final : public Simulator {
 
 void use_device(int /*device*/) {}
 
-bool is_capturing(void* /*stream*/) { return state.settings.capturing; }
+uint64_t capture_id(void* /*stream*/) { return state.settings.capturing; }
 
 int64_t max_grid_size() { return state.settings.max_grid > 0 ? state.settings.max_grid : kMaxGrid; }
 
