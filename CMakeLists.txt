@@ -35,13 +35,13 @@ function(export_symbols target)
 endfunction()
 
 # The CPU kernels, which need neither torch nor Python.
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*/*.cpp)
 list(FILTER cpu_sources EXCLUDE REGEX "/row_kernels.cpp$")
 add_library(cpu_kernels STATIC ${cpu_sources})
 export_symbols(cpu_kernels)
 
 function(add_instruction_set name)
-  add_library(row_kernels_${name} OBJECT csrc/cpu/row_kernels.cpp)
+  add_library(row_kernels_${name} OBJECT csrc/cpu/common/row_kernels.cpp)
   target_compile_definitions(row_kernels_${name} PRIVATE DE_INSTRUCTION_SET=${name})
   target_compile_options(row_kernels_${name} PRIVATE -ffp-contract=fast ${ARGN})
   if(NOT DENSE_EMB_SANITIZE)

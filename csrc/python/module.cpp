@@ -5,8 +5,8 @@
 #include <array>
 
 #include "core/message.h"
-#include "cpu/block_cache.h"
-#include "cpu/row_kernels.h"
+#include "cpu/common/block_cache.h"
+#include "cpu/common/row_kernels.h"
 #include "python/readers.h"
 #include "torch/backends.h"
 #include "torch/memory.h"

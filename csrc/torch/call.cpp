@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "cpu/block_cache.h"
+#include "cpu/common/block_cache.h"
 
 namespace dense_emb {
 namespace {

@@ -4,7 +4,7 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include "core/backend.h"
-#include "cpu/float_flags.h"
+#include "cpu/common/float_flags.h"
 #include "torch/memory.h"
 
 namespace dense_emb {

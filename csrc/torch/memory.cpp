@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "core/message.h"
-#include "cpu/block_cache.h"
+#include "cpu/common/block_cache.h"
 
 namespace dense_emb {
 namespace {

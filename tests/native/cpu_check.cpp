@@ -13,7 +13,7 @@
 #include <thread>
 
 #include "cpu/backend.h"
-#include "cpu/row_kernels.h"
+#include "cpu/common/row_kernels.h"
 
 namespace dense_emb {
 namespace {

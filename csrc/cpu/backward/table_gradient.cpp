@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "cpu/backend.h"
-#include "cpu/row_tasks.h"
-#include "cpu/small_tables.h"
+#include "cpu/backward/row_tasks.h"
+#include "cpu/backward/small_tables.h"
 
 namespace dense_emb::cpu {
 namespace {

@@ -1,8 +1,8 @@
 // Cuts the sorted ids into tasks, and sums each row's terms, whatever the destination of the sums.
 #pragma once
 
-#include "cpu/row_kernels.h"
-#include "cpu/sorted_ids.h"
+#include "cpu/backward/sorted_ids.h"
+#include "cpu/common/row_kernels.h"
 
 namespace dense_emb::cpu {
 

@@ -3,7 +3,7 @@
 // the last bits of a much-used row may differ from those of a sparse gradient.
 #pragma once
 
-#include "cpu/tasks.h"
+#include "cpu/common/tasks.h"
 
 namespace dense_emb::cpu {
 

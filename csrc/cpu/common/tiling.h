@@ -4,8 +4,8 @@
 // rows the processor has in flight.
 #pragma once
 
-#include "cpu/row_kernels.h"
-#include "cpu/vector.h"
+#include "cpu/common/row_kernels.h"
+#include "cpu/common/vector.h"
 
 namespace dense_emb::cpu::DE_INSTRUCTION_SET {
 

@@ -3,7 +3,7 @@
 // These cover each column exactly once, which tiles do not.
 #pragma once
 
-#include "cpu/tiling.h"
+#include "cpu/common/tiling.h"
 
 namespace dense_emb::cpu::DE_INSTRUCTION_SET {
 namespace {

@@ -2,8 +2,8 @@
 // sum(weight * scale * code) + sum(weight * bias), so a column costs one multiply-add.
 #pragma once
 
-#include "cpu/quantized_rows.h"
-#include "cpu/tiling.h"
+#include "cpu/common/tiling.h"
+#include "cpu/forward/quantized_rows.h"
 
 namespace dense_emb::cpu::DE_INSTRUCTION_SET {
 

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "cpu/row_kernels.h"
+#include "cpu/common/row_kernels.h"
 
 namespace dense_emb::cpu {
 

@@ -1,4 +1,4 @@
-#include "cpu/block_cache.h"
+#include "cpu/common/block_cache.h"
 
 #include <pthread.h>
 #include <sys/mman.h>

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/arrays.h"
 #include "cpu/backend.h"
-#include "cpu/row_kernels.h"
-#include "cpu/tasks.h"
+#include "cpu/common/arrays.h"
+#include "cpu/common/row_kernels.h"
+#include "cpu/common/tasks.h"
 
 namespace dense_emb::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // Sorts each table's ids by row, so that a row's gradient terms are adjacent.
 #pragma once
 
-#include "cpu/tasks.h"
+#include "cpu/common/tasks.h"
 
 namespace dense_emb::cpu {
 

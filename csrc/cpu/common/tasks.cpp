@@ -1,10 +1,10 @@
-#include "cpu/tasks.h"
+#include "cpu/common/tasks.h"
 
 #include <algorithm>
 #include <atomic>
 #include <exception>
 
-#include "cpu/arrays.h"
+#include "cpu/common/arrays.h"
 
 namespace dense_emb::cpu {
 namespace {

@@ -1,10 +1,10 @@
 // Compiled once for each instruction set, into the namespace DE_INSTRUCTION_SET.
-#include "cpu/row_kernels.h"
+#include "cpu/common/row_kernels.h"
 
-#include "cpu/quantized_tiling.h"
-#include "cpu/row_consumers.h"
-#include "cpu/sum_bags.h"
-#include "cpu/tiling.h"
+#include "cpu/backward/row_consumers.h"
+#include "cpu/common/tiling.h"
+#include "cpu/forward/quantized_tiling.h"
+#include "cpu/forward/sum_bags.h"
 
 namespace dense_emb::cpu::DE_INSTRUCTION_SET {
 namespace {

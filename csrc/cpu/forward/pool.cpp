@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <mutex>
 
-#include "cpu/arrays.h"
 #include "cpu/backend.h"
-#include "cpu/row_summer.h"
-#include "cpu/tasks.h"
+#include "cpu/common/arrays.h"
+#include "cpu/common/row_summer.h"
+#include "cpu/common/tasks.h"
 
 namespace dense_emb::cpu {
 namespace {

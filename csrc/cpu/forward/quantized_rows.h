@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "cpu/vector.h"
+#include "cpu/common/vector.h"
 
 namespace dense_emb::cpu::DE_INSTRUCTION_SET {
 

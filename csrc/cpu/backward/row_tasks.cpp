@@ -1,8 +1,8 @@
-#include "cpu/row_tasks.h"
+#include "cpu/backward/row_tasks.h"
 
 #include <algorithm>
 
-#include "cpu/row_summer.h"
+#include "cpu/common/row_summer.h"
 
 namespace dense_emb::cpu {
 namespace {

@@ -1,10 +1,10 @@
-#include "cpu/small_tables.h"
+#include "cpu/backward/small_tables.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/arrays.h"
-#include "cpu/row_kernels.h"
+#include "cpu/common/arrays.h"
+#include "cpu/common/row_kernels.h"
 
 namespace dense_emb::cpu {
 namespace {

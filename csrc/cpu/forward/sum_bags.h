@@ -1,7 +1,7 @@
 // The forward's fast kernel, which reads and checks each id as it goes.
 #pragma once
 
-#include "cpu/quantized_tiling.h"
+#include "cpu/forward/quantized_tiling.h"
 
 namespace dense_emb::cpu::DE_INSTRUCTION_SET {
 

@@ -2,7 +2,7 @@
 #include <atomic>
 
 #include "core/message.h"
-#include "cpu/row_kernels.h"
+#include "cpu/common/row_kernels.h"
 
 namespace dense_emb::cpu {
 

@@ -1,11 +1,11 @@
 // A stable radix sort in two stages, both parallel within one table. The ids are partitioned into
 // buckets, which are ranges of one table's rows; then each bucket is sorted on its own.
-#include "cpu/sorted_ids.h"
+#include "cpu/backward/sorted_ids.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "cpu/arrays.h"
+#include "cpu/common/arrays.h"
 
 namespace dense_emb::cpu {
 namespace {
