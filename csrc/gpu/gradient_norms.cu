@@ -19,7 +19,8 @@ DE_DEVICE Number combine_measures(GradientNorms::Order order, Number a, Number b
 // The destination of the rows. Many cards are slow with doubles, so a tile is brought into range
 // and measured in floats.
 struct MeasureRows {
-  static constexpr int most_columns(bool uses_max) { return gpu::most_columns(uses_max); }
+  // As in an update, so that both see the same sums.
+  static constexpr int most_columns(bool uses_max) { return uses_max ? 2 : 4; }
   static constexpr bool kZeroesUnusedRows = false;
 
   GradientNorms::Order order;

@@ -56,7 +56,10 @@ struct Groups {
   }
 };
 
-DE_DEVICE bool is_first_of(Lanes lanes) { return thread_index() % warp_width() == lanes.first; }
+// Worked out anew at each use, since the loops that finish rows have no register to keep it in.
+DE_DEVICE int own_lane() { return not_hoisted(thread_index()) % warp_width(); }
+
+DE_DEVICE bool is_first_of(Lanes lanes) { return own_lane() == lanes.first; }
 
 DE_DEVICE float shuffle_float(Lanes lanes, float value, int lane) {
   return same_bits<float>(shuffle_in(lanes, same_bits<uint32_t>(value), lane));
@@ -65,7 +68,7 @@ DE_DEVICE float shuffle_float(Lanes lanes, float value, int lane) {
 // Those lanes alone call it, and the first of them gets the result.
 template <class Combine>
 DE_DEVICE float combine_lanes(Lanes lanes, float value, const Combine& combine) {
-  const int lane = thread_index() % warp_width();
+  const int lane = own_lane();
   DE_NO_UNROLL
   for (int distance = 1; distance < lanes.count; distance *= 2) {
     const bool exists = lane + distance < lanes.first + lanes.count;

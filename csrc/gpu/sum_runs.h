@@ -84,7 +84,6 @@ template <int kSize, int kMostColumns, bool kUsesMax>
 struct StagedChunk {
   KeyedTable table;
   int32_t first_entry;
-  int32_t part_end;  // waits here while the entries are summed, to spare a register
   EntryWindow<kUsesMax> windows[kSize / kInFlight];
   union {
     uint8_t entry_flags[kSize];
@@ -134,8 +133,7 @@ struct SumRuns {
     const SortedIds& sorted = arguments.sources.sorted;
     const int32_t first = chunk * arguments.chunk_size;
     const int size = smaller(arguments.chunk_size, sorted.count - first);
-    int32_t part_end = first + ((part + 1) * size >> part_bits);
-    if (thread_index() == 0) shared<Storage>().chunk.part_end = part_end;
+    const int32_t part_end = first + ((part + 1) * size >> part_bits);
     if (thread_index() < size / 2) prefetch(sorted.payloads + first + 2 * thread_index());
 
     for (int32_t begin = first + (part * size >> part_bits), end; begin < part_end; begin = end) {
@@ -149,24 +147,21 @@ struct SumRuns {
           begin > first && arguments.key(begin - 1) >= table.first_key;
       if (began_in_earlier_part || table.width <= arguments.first_column) continue;
       if (!destination.wants_table(number)) continue;
-      stage(number, table, begin, end);
+      if (thread_index() == 0) destination.begin_table(number);
+      stage(table, begin, end);
       const bool has_head = begin > 0 && arguments.key(begin - 1) == key;
       with_vector_columns<kMostColumns>(table.vector_columns, *this, chunk, end - begin, has_head);
-      part_end = shared<Storage>().chunk.part_end;
     }
   }
 
   // Copies of the last entry fill up the last window, but are not present.
-  DE_DEVICE void stage(int32_t number, const KeyedTable& table, int32_t begin, int32_t end) const {
+  DE_DEVICE void stage(const KeyedTable& table, int32_t begin, int32_t end) const {
     const SortedIds& sorted = arguments.sources.sorted;
     const Descriptors<Slice>& slices = arguments.sources.slices;
     auto& staged = shared<Storage>().chunk;
-    const int thread = not_hoisted(thread_index());  // or what follows from it takes registers
-    if (thread == 0) {
-      destination.begin_table(number);
-      staged.table = table, staged.first_entry = begin;
-    }
-    for (int slot = thread; slot / kInFlight * kInFlight < end - begin; slot += kBlockSize) {
+    if (thread_index() == 0) staged.table = table, staged.first_entry = begin;
+    for (int slot = thread_index(); slot / kInFlight * kInFlight < end - begin;
+         slot += kBlockSize) {
       const int32_t entry = begin + smaller(slot, end - begin - 1);
       const uint32_t payload = load(sorted.payloads + entry), key = arguments.key(entry);
       const bool ends_run = entry + 1 == sorted.count || arguments.key(entry + 1) != key;
