@@ -48,6 +48,8 @@ struct SparseGradient {
 struct OptimizerStep {
   Rule rule;
   std::vector<TableUpdate> tables;
+  // Called once, when the workspace is in hand and nothing has been written. It may throw.
+  std::function<void()> before_writes = [] {};
 };
 
 // Only each table's norm is kept. A NaN anywhere in the gradient gives NaN.

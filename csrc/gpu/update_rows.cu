@@ -215,14 +215,15 @@ void launch_update_rows(const Lookup& lookup, const std::vector<KeyedTable>& tab
     any_is_wide |= is_wide && tables[number].end_slice > 0;
     updated.push_back({lookup.tables[number], step.tables[number], is_wide});
   }
-  // Everything is allocated before the first write, so that running out of memory changes nothing.
   SteppedTable* const stepped = context.workspace<SteppedTable>(tables.size());
   const bool must_measure = any_is_wide && sources.sorted.count > 0;
   RowMeasure* const measures = must_measure ? new_measures(sources.sorted, context) : nullptr;
   const RunSummer<UpdateRows> summer(lookup, sources, context);
+  const auto [descriptors] = send_descriptors(context, updated);
+  step.before_writes();
+  use_device(context.device);  // it may have used another
 
-  launch(BeginStep{std::get<0>(send_descriptors(context, updated)), step.rule, stepped},
-         blocks_for(tables.size()), context);
+  launch(BeginStep{descriptors, step.rule, stepped}, blocks_for(tables.size()), context);
   const auto make_pass = [&](UpdateRows::Pass pass) {
     summer.send_rows_to({pass, step.rule, lookup.table_dtype, stepped, measures});
   };

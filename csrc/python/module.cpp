@@ -10,6 +10,7 @@
 #include "python/readers.h"
 #include "torch/backends.h"
 #include "torch/memory.h"
+#include "torch/operators.h"
 #include "torch/plan.h"
 #include "torch/registration.h"
 
@@ -111,6 +112,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("use_cpu_instruction_set", cpu::use_instruction_set);
   module.def("load_gpu_backend", load_gpu_backend);
   module.def("current_capture", current_capture);
+  module.def("finish_queued_updates", [](bool write) {
+    try {
+      const py::gil_scoped_release release;
+      finish_queued_updates(write);
+    } catch (...) {
+      translate_exception();
+    }
+  });
   module.def("check_errors", check_errors, py::call_guard<py::gil_scoped_release>());
 
   module.def("empty_cache", cpu::BlockCache::release_all);

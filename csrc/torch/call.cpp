@@ -37,6 +37,11 @@ Tensor Call::readable(const Tensor& tensor) {
   return address % tensor.element_size() == 0 ? tensor : keep(torch::stable::clone(tensor));
 }
 
+void Call::run_as_caller(const std::function<void()>& work) const {
+  const cpu::FloatFlagsGuard callers(float_flags_.before);
+  work();
+}
+
 void Call::run_on_threads(int64_t threads, const std::function<void(int64_t)>& work) {
   if (threads <= 1) return work(0);
   // A thread that starts now inherits these flags for good, so they must be the caller's own.

@@ -23,6 +23,9 @@ class Call final : public Context {
   // `tensor`, unless it starts in the middle of an element, as one over a raw buffer may.
   Tensor readable(const Tensor& tensor);
 
+  // Runs `work`, which may make calls of its own, under the caller's floating-point flags.
+  void run_as_caller(const std::function<void()>& work) const;
+
   void run_on_threads(int64_t threads, const std::function<void(int64_t)>& work) override;
 
  private:

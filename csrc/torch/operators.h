@@ -71,14 +71,17 @@ struct TableUpdates {
   Tensors scalars;
 };
 
-// A step of several calls first has each one checked, so that a refused step changes nothing.
 enum class Writes {
   kNow,
-  kLater,           // only checks
+  kLater,           // in this thread's next `finish_queued_updates`
   kByPortablePath,  // only checks shapes, dtypes and devices, of any device and of float64 too
 };
 
 void update_tables(const GradientSources& sources, const TableUpdates& updates, Writes writes);
+
+// A step has a call for each dtype and device. None of them writes until all have been checked and
+// have their workspace, so that a step that fails changes nothing. Without `write`, it drops them.
+void finish_queued_updates(bool write);
 
 // One float64 for each of `weights`, whose values are not read.
 Tensor gradient_norms(const GradientSources& sources, const Tensors& weights, double order);

@@ -1,6 +1,7 @@
-// An optimizer's step. Every check comes before the first write.
+// An optimizer's step. Every check, and all workspace, comes before the first write.
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/message.h"
 #include "torch/summed_sources.h"
@@ -144,9 +145,16 @@ TableUpdate unused_update(Call& call) {
   return update;
 }
 
-}  // namespace
+struct QueuedUpdate {
+  GradientSources sources;
+  TableUpdates updates;
+};
 
-void update_tables(const GradientSources& sources, const TableUpdates& updates, Writes writes) {
+thread_local std::vector<QueuedUpdate> queue;
+
+// The calls in [others, end) run when this one is ready to write.
+void run(const GradientSources& sources, const TableUpdates& updates, Writes writes,
+         const QueuedUpdate* others = nullptr, const QueuedUpdate* end = nullptr) {
   check_lists(updates);
   SummedSources sum(sources, updates.weights);
   const size_t count = updates.weights.size();
@@ -164,10 +172,28 @@ void update_tables(const GradientSources& sources, const TableUpdates& updates, 
   std::sort(written.begin(), written.end());
   require(std::adjacent_find(written.begin(), written.end()) == written.end(),
           "two tables, or their states, share their memory; give the optimizer one of them");
-  if (writes == Writes::kLater) return;
 
   if (sum.tables().size() > count) step.tables.push_back(unused_update(call));
+  if (others != end) {
+    step.before_writes = [&] {
+      call.run_as_caller([&] { run(others->sources, others->updates, writes, others + 1, end); });
+    };
+  }
   sum.sum_into(std::move(step), call);
+}
+
+}  // namespace
+
+void update_tables(const GradientSources& sources, const TableUpdates& updates, Writes writes) {
+  if (writes == Writes::kLater) return queue.push_back({sources, updates});
+  run(sources, updates, writes);
+}
+
+void finish_queued_updates(bool write) {
+  const std::vector<QueuedUpdate> calls = std::exchange(queue, {});
+  if (!write || calls.empty()) return;
+  run(calls[0].sources, calls[0].updates, Writes::kNow, calls.data() + 1,
+      calls.data() + calls.size());
 }
 
 }  // namespace dense_emb

@@ -1,6 +1,10 @@
 """What a step owes to PyTorch as an operator in place, and what it refuses."""
 
+import contextlib
 import dataclasses
+import itertools
+import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +22,7 @@ from steps import (
     tensors_of,
 )
 
+import dense_emb
 from dense_emb._ops import update
 from dense_emb._ops.update import Rule
 from dense_emb._runtime import simulator
@@ -144,6 +149,73 @@ def test_the_kernels_refuse_memory_that_they_cannot_write(backend, first):
         refuses("middle of an element", weight=misaligned.view(5, 4))
     terms[1].source.output_gradient = terms[1].source.output_gradient[:, :3]
     refuses("output_gradient has shape")
+
+
+DTYPE_PAIRS = list(itertools.permutations([torch.float32, torch.bfloat16, torch.float64], 2))
+
+
+@contextlib.contextmanager
+def little_memory(device, spare=200 << 20):
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        share = (torch.cuda.memory_reserved() + spare) / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(share)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        return
+    dense_emb.empty_cache()
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + spare, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+@pytest.mark.parametrize("hungry", [0, 1, 2])
+@pytest.mark.parametrize("dtypes", DTYPE_PAIRS, ids=str)
+def test_a_step_that_runs_out_of_memory_changes_no_table(backend, dtypes, hungry):
+    terms, tables = two_tables(backend, dtypes=(*dtypes, torch.float16))
+    source = terms[hungry].source
+    # Never written, so they take no memory. Sorting them would take gigabytes.
+    ids = torch.empty((2, 2**26), dtype=torch.int32, device=backend.device)
+    sources = [term.source for term in terms]
+    sources[hungry] = dataclasses.replace(source, indices=ids, offsets=None)
+    before = copies_of(tables)
+    with little_memory(backend.device), pytest.raises(RuntimeError, match=r"of memory|allocate"):
+        update.update_tables(ADAGRAD, sources, tables)
+    assert_same_tables(tables, before)
+    check_step(ADAGRAD, terms, tables)
+
+
+@pytest.mark.parametrize("rule", RULES[1:], ids=RULE_NAMES[1:])
+@pytest.mark.parametrize("first", [torch.bfloat16, torch.float64], ids=str)
+def test_nor_does_one_that_fails_in_the_portable_rule(backend, rule, first, monkeypatch):
+    terms, tables = two_tables(backend, rule, (first, torch.float64))
+    tables[1].options.eps = failing = 0.125
+    add = torch.Tensor.__add__
+
+    def add_or_fail(tensor, other):
+        if other is failing:
+            raise torch.OutOfMemoryError
+        return add(tensor, other)
+
+    before = copies_of(tables)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(torch.Tensor, "__add__", add_or_fail)
+        step(rule, terms, tables)
+    assert_same_tables(tables, before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_two_tables_in_one_memory_are_refused(backend, dtype):
+    terms, tables = two_tables(backend, dtypes=(dtype, dtype))
+    tables[1].weight = tables[0].weight.detach()
+    with pytest.raises(ValueError, match="share their memory"):
+        step(ADAGRAD, terms, tables)
 
 
 def test_only_three_norms_are_offered():

@@ -147,9 +147,9 @@ void sum_into(const OptimizerStep& step, const Lookup& lookup, const BagPlan& ba
               Context& context) {
   const SortedIds sorted = sort_ids(lookup, bags, context);
   const RowPlan plan = plan_rows(lookup, sorted, false);
-  // Steps are counted only now, when the workspace is in hand.
   std::vector<RowUpdater> updaters;
   updaters.reserve(lookup.tables.size());
+  step.before_writes();
   for (size_t t = 0; t < lookup.tables.size(); ++t) {
     updaters.push_back(
         make_updater(step.rule, lookup.tables[t], lookup.table_dtype, step.tables[t]));

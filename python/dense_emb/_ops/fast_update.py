@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dense_emb import _C
 from dense_emb._dtypes import scale_dtype, sum_dtype
 from dense_emb._ops.call import check_readable, explicit_inputs
 from dense_emb._ops.fast_path import attach_plan, find_operator
@@ -19,6 +20,18 @@ _ABSENT = -1
 
 update_tables = find_operator("update_tables")
 gradient_norms = find_operator("gradient_norms")
+
+
+def update_together(calls: Sequence[tuple[Any, ...]]) -> None:
+    """Calls `update_tables` with each of `calls`. If one of them raises, none has written."""
+    if len(calls) == 1:
+        return update_tables(*calls[0], WRITES_NOW)
+    try:
+        for arguments in calls:
+            update_tables(*arguments, WRITES_LATER)
+        _C.finish_queued_updates(True)
+    finally:
+        _C.finish_queued_updates(False)
 
 
 def source_arguments(sources: Sequence[GradientSource], weight: Tensor) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ It draws the same random bits as the kernels. Like `portable.py`, it waits for t
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -88,10 +88,33 @@ def _scaled(gradient: Tensor, scale: float) -> Tensor:
     return gradient * prescale * (scale / prescale)
 
 
-def update(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> None:
-    options, state = table.options, table.state
+class NewRows(NamedTuple):
+    """A table's step, worked out but not yet written."""
+
+    step: Tensor
+    rows: Tensor
+    targets: list[Tensor]  # the weight and its state
+    values: list[Tensor]
+
+    def write(self) -> None:
+        self.step.add_(1)
+        for target, values in zip(self.targets, self.values, strict=True):
+            target.index_put_((self.rows,), values)
+
+
+def check_writable(targets: Sequence[Tensor]) -> None:
+    """Asking for an address also gives a copy-on-write tensor its own memory."""
+    addresses = [address for t in targets if t.numel() > 0 and (address := t.data_ptr())]
+    if len(set(addresses)) < len(addresses):
+        raise ValueError(
+            "two tables, or their states, share their memory; give the optimizer one of them"
+        )
+
+
+def new_rows(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> NewRows:
+    options = table.options
     stored = table.weight.detach()  # another thread may replace its memory
-    step, lr = int(table.step.add_(1)), float(options.lr)
+    step, lr = int(table.step) + 1, float(options.lr)
     step_size = lr / (1 + (step - 1) * options.lr_decay)
     if table.gradient_scale is not None:
         gradient = _scaled(gradient, float(table.gradient_scale))
@@ -104,18 +127,18 @@ def update(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> No
     elif options.weight_decay != 0:
         gradient = gradient + options.weight_decay * weight
 
-    direction = gradient
+    direction, state = gradient, [tensor[rows] for tensor in table.state]
     if rule == Rule.ADAGRAD:
-        state[0][rows] = sums = state[0][rows] + gradient * gradient
-        direction = gradient / (sums.sqrt() + options.eps)
+        state[0] += gradient * gradient
+        direction = gradient / (state[0].sqrt() + options.eps)
     elif rule == Rule.ROWWISE_ADAGRAD:
-        state[0][rows] = sums = state[0][rows] + (gradient * gradient).mean(dim=1)
-        direction = gradient / (sums.sqrt() + options.eps)[:, None]
+        state[0] += (gradient * gradient).mean(dim=1)
+        direction = gradient / (state[0].sqrt() + options.eps)[:, None]
     elif rule == Rule.SPARSE_ADAM:
         beta1, beta2 = options.betas
-        mean, square = state[0][rows], state[1][rows]
-        state[0][rows] = mean = mean + (gradient - mean) * (1 - beta1)
-        state[1][rows] = square = square + (gradient * gradient - square) * (1 - beta2)
+        mean, square = state
+        mean += (gradient - mean) * (1 - beta1)
+        square += (gradient * gradient - square) * (1 - beta2)
         direction = mean / (square.sqrt() + options.eps)
         step_size *= math.sqrt(1 - beta2**step) / (1 - beta1**step)
     weight = weight - step_size * direction
@@ -123,7 +146,7 @@ def update(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> No
     dtype = stored.dtype
     if options.stochastic_rounding and dtype.itemsize == 2:
         weight = _round_stochastically(weight, dtype, _random_bits(table, step, rows))
-    stored[rows] = weight.to(dtype)
+    return NewRows(table.step, rows, [stored, *table.state], [weight.to(dtype), *state])
 
 
 def _mix_bits(bits: _Bits) -> _Bits:

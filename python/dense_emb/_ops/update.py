@@ -65,35 +65,36 @@ def update_tables(
 ) -> None:
     """Sums `sources` for each row, and applies `rule` to the rows whose sum is not all zeros.
 
-    Every table counts a step. The tables may differ in dtype and device. A refused call changes
-    nothing.
+    Every table counts a step. The tables may differ in dtype and device. A call that is refused, or
+    runs out of memory, changes nothing.
     """
     if torch.is_grad_enabled():
         with torch.no_grad():
             return update_tables(rule, sources, tables)
     groups = _group(sources, [table.weight for table in tables])
     kernel_calls = []
-    portable_calls: list[tuple[TableUpdate, tuple[Tensor, Tensor]]] = []
+    written: list[Tensor] = []
+    new_rows: list[portable_update.NewRows] = []
     for group in groups:
         own = [tables[number] for number in group.numbers]
         use_kernels = group.can_use_kernels()
-        described, written = fast_update.table_arguments(rule, own)
+        described, targets = fast_update.table_arguments(rule, own)
         given = group.sources if use_kernels else []
         arguments = fast_update.source_arguments(given, own[0].weight) + described
         if use_kernels:
-            if len(groups) > 1:
-                fast_update.update_tables(*arguments, fast_update.WRITES_LATER)
-            kernel_calls.append((arguments, written))
+            kernel_calls.append(arguments)
+            written += targets
         else:
             fast_update.update_tables(*arguments, fast_update.WRITES_BY_PORTABLE_PATH)
             sums = portable_update.sum_sources(group.sources, group.weights)
-            portable_calls += zip(own, sums, strict=True)
+            portable_update.check_writable(targets)
+            for table, (rows, gradient) in zip(own, sums, strict=True):
+                new_rows.append(portable_update.new_rows(rule, table, rows, gradient))
 
-    for arguments, written in kernel_calls:
-        fast_update.update_tables(*arguments, fast_update.WRITES_NOW)
-        torch.autograd.graph.increment_version(written)
-    for table, (rows, gradient) in portable_calls:
-        portable_update.update(rule, table, rows, gradient)
+    fast_update.update_together(kernel_calls)
+    torch.autograd.graph.increment_version(written)
+    for each in new_rows:
+        each.write()
 
 
 def gradient_norms(
