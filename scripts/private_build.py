@@ -12,7 +12,7 @@ sys.path.insert(0, str(CHECKOUT))
 
 from build_plan import BuildError, find_torch, make_plan  # noqa: E402
 
-__all__ = ["CHECKOUT", "CORES", "JOBS", "PYTEST", "BuildError", "PrivateBuild"]
+__all__ = ["CHECKOUT", "CORES", "JOBS", "PYTEST", "BuildError", "PrivateBuild", "find_torch"]
 
 CORES = len(os.sched_getaffinity(0))
 JOBS = int(os.environ.get("MAX_JOBS") or CORES)

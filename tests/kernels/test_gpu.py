@@ -265,8 +265,8 @@ def test_work_goes_to_the_current_stream(sparse):
 @pytest.mark.skipif(bool(torch.version.hip), reason="green contexts are CUDA's")
 def test_a_green_context_stays_current():
     green_contexts = pytest.importorskip("torch.cuda.green_contexts")
-    if not green_contexts.SUPPORTED:
-        pytest.skip("this torch has no green contexts")
+    if not getattr(green_contexts, "SUPPORTED", False):
+        pytest.skip("this torch does not say that it has green contexts")
 
     def current_context():
         context = ctypes.c_void_p()

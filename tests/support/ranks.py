@@ -1,4 +1,4 @@
-"""Runs a function on several gloo ranks, which talk over loopback only."""
+"""Runs a function on several ranks, which talk over loopback only."""
 
 import datetime
 import multiprocessing
@@ -14,6 +14,8 @@ import torch.distributed as dist
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
+NCCL_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
 _context = multiprocessing.get_context("forkserver")
 _preloaded = []
 
@@ -27,15 +29,18 @@ def preload(*modules):
 preload("pytest", "dense_emb", "torch._dynamo", "torch.distributed.checkpoint")
 
 
-def run(size, function, *arguments, timeout=120):
+def run(size, function, *arguments, timeout=120, device_type="cpu"):
     """Calls a module-level `function(*arguments)` on `size` ranks, and returns what each returned.
 
-    The first rank that fails ends the others, and its traceback is raised here.
+    The first rank that fails ends the others, and its traceback is raised here. The ranks use gloo;
+    or for "cuda", NCCL and a card each.
     """
+    # A forked process cannot use CUDA if an import has started it.
+    context = _context if device_type == "cpu" else multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        shared = size, folder, timeout, function, arguments
-        processes = [_context.Process(target=_main, args=(rank, *shared)) for rank in range(size)]
+        shared = size, folder, timeout, device_type, function, arguments
+        processes = [context.Process(target=_main, args=(rank, *shared)) for rank in range(size)]
         for process in processes:
             process.start()
         try:
@@ -61,15 +66,19 @@ def _wait(processes, folder, timeout):
                 raise AssertionError("\n".join([f"rank {rank} exited with {code}", *tracebacks]))
 
 
-def _main(rank, size, folder, timeout, function, arguments):
-    os.environ.update(LOOPBACK)
+def _main(rank, size, folder, timeout, device_type, function, arguments):
+    os.environ.update(LOOPBACK | NCCL_LOOPBACK)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
+        card = torch.device("cuda", rank) if device_type == "cuda" else None
+        if card is not None:
+            torch.cuda.set_device(card)
         dist.init_process_group(
-            "gloo",
+            "gloo" if card is None else "nccl",
+            device_id=card,
             store=dist.FileStore(str(folder / "store"), size),
             rank=rank,
             world_size=size,
@@ -77,6 +86,8 @@ def _main(rank, size, folder, timeout, function, arguments):
         )
         torch.save(function(*arguments), folder / f"{rank}.pt")
         dist.barrier()
+        if card is not None and dist.is_initialized():
+            dist.destroy_process_group()  # or NCCL may hang at exit
     except BaseException:
         (folder / f"{rank}.error").write_text(f"--- rank {rank} ---\n{traceback.format_exc()}")
         os._exit(1)

@@ -2,10 +2,11 @@
 
 import os
 import runpy
+import signal
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -125,7 +126,7 @@ def mock_sanitizer(folder, output, code=0):
     program.chmod(0o755)
 
 
-TESTED = "...\n3 passed in 1.00s\n"
+TESTED = "tests/a.py::test_a PASSED [100%]\n=== 3 passed in 1.00s ===\n"
 NO_ERRORS = "========= ERROR SUMMARY: 0 errors"
 
 
@@ -136,8 +137,8 @@ NO_ERRORS = "========= ERROR SUMMARY: 0 errors"
         (TESTED + "========= RACECHECK SUMMARY: 0 hazards displayed (0 errors)", 0, "passed"),
         (TESTED + "========= RACECHECK SUMMARY: 1 hazard displayed (0 errors)", 0, "FAILED"),
         (TESTED + "========= ERROR SUMMARY: 10 errors", 99, "FAILED"),
-        ("1 failed, 2 passed in 1.00s\n" + NO_ERRORS, 1, "FAILED"),
-        ("3 skipped in 1.00s\n" + NO_ERRORS, 0, "FAILED"),
+        ("=== 1 failed, 2 passed in 1.00s ===\n" + NO_ERRORS, 1, "FAILED"),
+        ("=== 3 skipped in 1.00s ===\n" + NO_ERRORS, 0, "FAILED"),
         (TESTED, 0, "FAILED"),
     ],
 )
@@ -171,3 +172,108 @@ def test_a_command_out_of_time_is_ended_and_its_output_kept(check):
     assert finished.judge("sleep", finished.code == 0).summary.startswith("out of time")
     with pytest.raises(ProcessLookupError):
         os.kill(int(finished.output), 0)
+
+
+TESTS_THAT_END_BADLY = """
+import os, pathlib, time, pytest
+
+def test_fine():
+    pass
+
+@pytest.mark.parametrize("words", ["two words"])
+def test_bad(words):
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "summary"),
+    [
+        ("pathlib.Path(__file__).with_name('hangs').touch(); time.sleep(100)", "out of time in "),
+        ("os._exit(3)", "exit status 3 in "),
+        ("print('noise'); assert False", "exit status 1; 1 failed, 1 passed"),
+    ],
+    ids=["hang", "crash", "failure"],
+)
+def test_the_report_names_a_test_that_never_ends(check, tmp_path, monkeypatch, body, summary):
+    (tmp_path / "test_bad.py").write_text(TESTS_THAT_END_BADLY.format(body))
+    (tmp_path / "conftest.py").write_text(
+        "def pytest_addoption(parser):\n"
+        "    parser.addoption('--backends')\n"
+        "    parser.addoption('--only-backend-tests', action='store_true')\n"
+    )
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setattr(check, "must_stop", (tmp_path / "hangs").exists)
+    monkeypatch.setitem(gpu_check.main.__globals__, "CHECKOUT", tmp_path)
+    (result,) = gpu_check.run_tests(check, ["test_bad.py"])
+    assert result.status == "FAILED"
+    named = "test_bad.py::test_bad[two words];" * summary.endswith(" in ")
+    assert result.summary.startswith(summary + named)
+    assert "test_fine" not in result.details
+
+
+@pytest.fixture
+def commands_of_a_run(tmp_path, monkeypatch):
+    """Runs the script on a machine whose torch never answers, and returns what it started."""
+
+    def run_script(hip, *arguments):
+        commands, building = [], gpu_check.Event()
+
+        def run(check, command, **environment):
+            if gpu_check.ASK_TORCH in command:
+                assert building.wait(30), "the build has waited for torch"
+                return gpu_check.Finished(None, "")
+            building.set()
+            commands.append(" ".join([*environment, *command]))
+            return gpu_check.Finished(0, TESTED)
+
+        names = gpu_check.main.__globals__
+        monkeypatch.setitem(names, "find_torch", lambda: SimpleNamespace(hip=hip))
+        monkeypatch.setitem(names, "find_sanitizer", lambda: "compute-sanitizer")
+        monkeypatch.setitem(names, "CORES", 1)
+        monkeypatch.setattr(gpu_check.Check, "run", run)
+        monkeypatch.setattr(gpu_check.PrivateBuild, "copy_python", lambda _: None)
+        monkeypatch.setattr(gpu_check.PrivateBuild, "prepare", lambda _, name: [["build", name]])
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        monkeypatch.setattr(os, "environ", os.environ.copy())
+        monkeypatch.setattr(sys, "argv", ["", "--report", str(tmp_path / "report"), *arguments])
+        assert gpu_check.main() == 1
+        assert "FAILED         machine: out of time" in (tmp_path / "report").read_text()
+        return commands
+
+    return run_script
+
+
+@pytest.mark.parametrize(
+    ("hip", "arguments", "built"),
+    [(None, [], "cuda"), ("7.1", [], "hip"), (None, ["--simulate"], "sim")],
+)
+def test_the_simulator_runs_only_if_asked_for(commands_of_a_run, hip, arguments, built):
+    commands = commands_of_a_run(hip, *arguments)
+    assert commands[0] == f"build {built}"
+    for sign in ("DENSE_EMB_SIMULATE", "--backends sim32"):
+        assert any(sign in command for command in commands) == (built == "sim")
+    assert not any("--scale 0.00" in command for command in commands)
+
+
+def test_what_matters_most_runs_first(commands_of_a_run):
+    commands = commands_of_a_run(None)[2:]
+    smoke = len(gpu_check.SMALL_SET)
+    assert [command.split()[-1] for command in commands[:smoke]] == gpu_check.SMALL_SET
+    assert "-m benchmarks step " in commands[smoke]
+    assert commands[smoke + 1].endswith("test_training_loops.py")
+    assert any(command.endswith("test_nccl.py") for command in commands[smoke:][:12])
+    assert sum(seconds for _, seconds in gpu_check.STAGES.values()) <= 570
+
+
+def test_the_tests_that_the_script_names_exist():
+    for name in [*gpu_check.SMALL_SET, *(f"tests/{name}.py" for name in gpu_check.FIRST_TESTS)]:
+        file, _, test = name.partition("::")
+        assert f"def {test}" in (CHECKOUT / file).read_text()
+
+
+def test_the_green_context_test_skips_where_torch_does_not_say(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.cuda.green_contexts", ModuleType("green_contexts"))
+    gpu_tests = runpy.run_path(str(CHECKOUT / "tests" / "kernels" / "test_gpu.py"))
+    with pytest.raises(pytest.skip.Exception, match="has green contexts"):
+        gpu_tests["test_a_green_context_stays_current"]()
