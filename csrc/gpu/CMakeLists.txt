@@ -2,17 +2,17 @@
 set(library dense_emb_${backend})
 set(sources
   backend.cu
-  bag_walk.cu
-  descriptors.cu
-  gradient_norms.cu
-  pool.cu
-  pool_long_bags.cu
-  sample_weight_gradient.cu
-  sort_ids.cu
-  sparse_rows.cu
-  store_rows.cu
-  table_gradient.cu
-  update_rows.cu)
+  backward/gradient_norms.cu
+  backward/sample_weight_gradient.cu
+  backward/sort_ids.cu
+  backward/sparse_rows.cu
+  backward/store_rows.cu
+  backward/table_gradient.cu
+  backward/update_rows.cu
+  common/bag_walk.cu
+  common/descriptors.cu
+  forward/pool.cu
+  forward/pool_long_bags.cu)
 
 if(backend STREQUAL sim)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)

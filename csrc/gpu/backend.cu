@@ -4,9 +4,9 @@
 #include <map>
 #include <mutex>
 
-#include "gpu/pool.h"
-#include "gpu/sample_weight_gradient.h"
-#include "gpu/table_gradient.h"
+#include "gpu/backward/sample_weight_gradient.h"
+#include "gpu/backward/table_gradient.h"
+#include "gpu/forward/pool.h"
 
 namespace dense_emb::gpu {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "gpu/launch.h"
+#include "gpu/common/launch.h"
 
 namespace dense_emb::gpu {
 namespace {

@@ -1,7 +1,7 @@
 // Reads ids and offsets, whose type is known only at run time, and searches sorted arrays.
 #pragma once
 
-#include "gpu/vectors.h"
+#include "gpu/common/vectors.h"
 
 namespace dense_emb::gpu {
 

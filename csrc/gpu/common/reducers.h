@@ -1,7 +1,7 @@
 // What a thread keeps of a bag while it reads the bag's rows. All zeros is an empty bag.
 #pragma once
 
-#include "gpu/vectors.h"
+#include "gpu/common/vectors.h"
 
 namespace dense_emb::gpu {
 

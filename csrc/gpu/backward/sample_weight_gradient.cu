@@ -1,8 +1,8 @@
 // Each sample weight's gradient is its row times its own bag's output gradient. The result starts
 // as zeros, which is what an id keeps if it names no row here, or lies in no good bag.
-#include "gpu/bag_walk.h"
-#include "gpu/reducers.h"
-#include "gpu/sample_weight_gradient.h"
+#include "gpu/backward/sample_weight_gradient.h"
+#include "gpu/common/bag_walk.h"
+#include "gpu/common/reducers.h"
 
 namespace dense_emb::gpu {
 namespace {

@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "gpu/descriptors.h"
+#include "gpu/common/descriptors.h"
 
 namespace dense_emb::gpu {
 namespace {

@@ -1,5 +1,5 @@
 // Long bags are added in a fixed order, whatever the order of their list and of the blocks.
-#include "gpu/pool.h"
+#include "gpu/forward/pool.h"
 
 namespace dense_emb::gpu {
 namespace {

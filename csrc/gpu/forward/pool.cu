@@ -1,5 +1,5 @@
 // The forward: one kernel checks the offsets and pools the short bags, and another the long ones.
-#include "gpu/pool.h"
+#include "gpu/forward/pool.h"
 
 namespace dense_emb::gpu {
 namespace {

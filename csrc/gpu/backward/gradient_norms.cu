@@ -1,5 +1,5 @@
 // Each table's norm, from the measures of its rows, which are added in a fixed order.
-#include "gpu/sum_runs.h"
+#include "gpu/backward/sum_runs.h"
 
 namespace dense_emb::gpu {
 namespace {

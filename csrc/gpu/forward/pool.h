@@ -1,8 +1,8 @@
 // What the forward's two kernels share: the loop over rows, and the store of a finished bag.
 #pragma once
 
-#include "gpu/bag_walk.h"
-#include "gpu/reducers.h"
+#include "gpu/common/bag_walk.h"
+#include "gpu/common/reducers.h"
 
 namespace dense_emb::gpu {
 

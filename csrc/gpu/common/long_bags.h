@@ -2,8 +2,8 @@
 // whole block of a later kernel, and listed here in no particular order.
 #pragma once
 
-#include "gpu/arrays.h"
-#include "gpu/groups.h"
+#include "gpu/common/arrays.h"
+#include "gpu/common/groups.h"
 
 namespace dense_emb::gpu {
 

@@ -1,7 +1,7 @@
 // A group is the lanes of one warp that share a row: a vector of it each.
 #pragma once
 
-#include "gpu/vectors.h"
+#include "gpu/common/vectors.h"
 
 namespace dense_emb::gpu {
 

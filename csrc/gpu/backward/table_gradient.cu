@@ -1,5 +1,5 @@
-#include "gpu/table_gradient.h"
-#include "gpu/zero_rows.h"
+#include "gpu/backward/table_gradient.h"
+#include "gpu/backward/zero_rows.h"
 
 namespace dense_emb::gpu {
 namespace {

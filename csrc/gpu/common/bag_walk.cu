@@ -1,4 +1,4 @@
-#include "gpu/bag_walk.h"
+#include "gpu/common/bag_walk.h"
 
 namespace dense_emb::gpu {
 namespace {

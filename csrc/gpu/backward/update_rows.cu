@@ -2,7 +2,7 @@
 //
 // An update needs to know the whole row: whether it is all zeros, and for the row-wise rule its
 // squares. One group holds a narrow row at once. Wide rows are summed twice, first to be measured.
-#include "gpu/sum_runs.h"
+#include "gpu/backward/sum_runs.h"
 
 namespace dense_emb::gpu {
 namespace {

@@ -2,7 +2,7 @@
 // sums the output gradient over each row's run of ids.
 #pragma once
 
-#include "gpu/descriptors.h"
+#include "gpu/common/descriptors.h"
 
 namespace dense_emb::gpu {
 

@@ -4,8 +4,8 @@
 #include <tuple>
 #include <vector>
 
-#include "gpu/arrays.h"
-#include "gpu/launch.h"
+#include "gpu/common/arrays.h"
+#include "gpu/common/launch.h"
 
 namespace dense_emb::gpu {
 

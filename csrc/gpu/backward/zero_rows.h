@@ -1,7 +1,7 @@
 // Zeroes the rows of a dense gradient that no id names, so that each row is written once.
 #pragma once
 
-#include "gpu/table_gradient.h"
+#include "gpu/backward/table_gradient.h"
 
 namespace dense_emb::gpu {
 

@@ -4,11 +4,11 @@
 // of the warp takes a few of those at a time.
 #pragma once
 
-#include "gpu/block_scan.h"
-#include "gpu/descriptors.h"
-#include "gpu/fault_record.h"
-#include "gpu/long_bags.h"
-#include "gpu/row_vectors.h"
+#include "gpu/common/block_scan.h"
+#include "gpu/common/descriptors.h"
+#include "gpu/common/fault_record.h"
+#include "gpu/common/long_bags.h"
+#include "gpu/common/row_vectors.h"
 
 namespace dense_emb::gpu {
 

@@ -1,5 +1,5 @@
 // The destination of a dense or sparse gradient's rows.
-#include "gpu/sum_runs.h"
+#include "gpu/backward/sum_runs.h"
 
 namespace dense_emb::gpu {
 namespace {

@@ -1,7 +1,7 @@
 // V adjacent columns of a table's row, kept as they were loaded and decoded as they are used.
 #pragma once
 
-#include "gpu/vectors.h"
+#include "gpu/common/vectors.h"
 
 namespace dense_emb::gpu {
 

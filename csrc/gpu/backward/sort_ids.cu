@@ -1,7 +1,7 @@
 // Finds each id's bag and key, and sorts by key. Bags mark where they start, and a scan spreads the
 // marks: unlike a search in the offsets, one bad entry then misleads no other bag.
-#include "gpu/block_scan.h"
-#include "gpu/table_gradient.h"
+#include "gpu/backward/table_gradient.h"
+#include "gpu/common/block_scan.h"
 
 namespace dense_emb::gpu {
 namespace {

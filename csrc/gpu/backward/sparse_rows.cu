@@ -1,7 +1,7 @@
 // A sparse gradient is the dense gradient of a table that has only the rows in use. This numbers
 // those rows: a key's rank is how many different keys are smaller.
-#include "gpu/block_scan.h"
-#include "gpu/table_gradient.h"
+#include "gpu/backward/table_gradient.h"
+#include "gpu/common/block_scan.h"
 
 namespace dense_emb::gpu {
 namespace {

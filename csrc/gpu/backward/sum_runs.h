@@ -13,10 +13,10 @@
 //   kZeroesUnusedRows, and if so `dtype`
 #pragma once
 
-#include "gpu/groups.h"
-#include "gpu/reducers.h"
-#include "gpu/row_vectors.h"
-#include "gpu/zero_rows.h"
+#include "gpu/backward/zero_rows.h"
+#include "gpu/common/groups.h"
+#include "gpu/common/reducers.h"
+#include "gpu/common/row_vectors.h"
 
 namespace dense_emb::gpu {
 
