@@ -91,7 +91,10 @@ struct UpdateRows {
   }
 
   template <int V>
-  DE_DEVICE void finish_row(const KeyedTable&, const RowPart& part, float (&gradient)[V]) const {
+  DE_DEVICE void finish_row(const KeyedTable&, RowPart part, float (&gradient)[V]) const {
+    // Or the lanes' mask is worked out before the loop, where no register is free.
+    part.lanes.count = not_hoisted(part.lanes.count);
+    part.lanes.first = not_hoisted(part.lanes.first);
     const SteppedTable& stepped = shared<SteppedTable>();
     float weights[V] = {};
     bool is_used = false;
