@@ -5,6 +5,7 @@ match the start of a back end's name.
 """
 
 import dataclasses
+import gc
 
 import hypothesis
 import pytest
@@ -108,6 +109,17 @@ def pytest_report_header(config):
     return f"torch {torch.__version__}, back ends: {', '.join(selected_backends(config))}"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of objects that stay, so looking for garbage is time lost."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("backends")
@@ -146,10 +158,20 @@ def backend(request, monkeypatch):
         _C.use_cpu_instruction_set(instruction_set)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collections():
+    """Hides what earlier files have left, or each `gc.collect()` would take half a second."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned(pytestconfig):
     """Fills fresh memory with NaN, so that whatever a kernel forgets to write shows."""
-    torch.manual_seed(0)
+    # `torch.manual_seed` formats a traceback for each absent device, which outlasts most tests.
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(0)
     _C.poison_fresh_memory(not pytestconfig.getoption("no_poison"))
 
 

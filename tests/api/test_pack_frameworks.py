@@ -44,7 +44,8 @@ def sums_under_accelerate():
 @pytest.mark.parametrize("size", [1, 2])
 def test_accelerate_gives_every_bag_without_dispatch(size):
     pytest.importorskip("accelerate")
-    assert ranks.run(size, sums_under_accelerate) == [(size, [sum(bag) for bag in SAMPLES])] * size
+    results = ranks.run(size, sums_under_accelerate, fresh=True)  # accelerate keeps a global state
+    assert results == [(size, [sum(bag) for bag in SAMPLES])] * size
 
 
 @pytest.mark.parametrize(

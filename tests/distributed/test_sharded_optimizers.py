@@ -18,8 +18,6 @@ from training import OPTIMIZERS, Reference, is_lazy
 from dense_emb import Table, optim
 from dense_emb._runtime import libraries, simulator
 
-ranks.preload("training")
-
 BY_ROWS = {"users": "rows", "items": "rows", "tiny": "rows"}  # and one replicated
 CASES = [
     *((BY_ROWS, kind, {"weight_decay": 0.1}) for kind in OPTIMIZERS),

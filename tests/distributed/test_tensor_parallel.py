@@ -37,6 +37,8 @@ from dense_emb._runtime import simulator
 from dense_emb.distributed import EmbeddingBagsParallel
 from dense_emb.optim import SGD
 
+ranks.preload("torch._functorch.aot_autograd", "torch._inductor.pattern_matcher")
+
 BATCHES = [5, 0, [3, 1, 0, 6], [[2, 0], [1, 3], [0, 0], [4, 1]], [0, 0, 0, 0]]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from lookups import MODES, bytes_allocated_by, random_lookup, run
-from processes import python
+from processes import fresh_python, python
 
 import dense_emb
 from dense_emb import _C
@@ -33,7 +33,7 @@ def test_the_best_instruction_set_is_the_default():
 
 
 def test_the_report_gives_versions_and_back_ends_and_checks_a_lookup():
-    process = python("-m", "dense_emb")
+    process = fresh_python("-m", "dense_emb")
     assert process.returncode == 0, process.stdout + process.stderr
     for fact in (
         dense_emb.__version__,

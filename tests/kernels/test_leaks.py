@@ -55,13 +55,6 @@ def leaks(action):
     return True
 
 
-@pytest.fixture(autouse=True)
-def quick_collections():
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 @pytest.fixture(params=["fast", "general"])
 def either_path(request, monkeypatch):
     if request.param == "general":

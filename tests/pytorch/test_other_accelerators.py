@@ -7,5 +7,6 @@ from processes import python
 
 def test_on_a_made_up_npu():
     tests = Path(__file__).parents[1] / "support" / "on_npu.py"
-    process = python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", str(tests))
+    options = "-q", "--tb=short", "-p", "no:cacheprovider"
+    process = python("-m", "pytest", *options, tests, imported="torch._dynamo")
     assert process.returncode == 0, process.stdout + process.stderr

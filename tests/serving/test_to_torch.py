@@ -164,7 +164,7 @@ def test_exports_and_scripts_load_without_dense_emb(tmp_path):
     batches = [tuple(make_batch("cpu", size)[:2]) for size in (1, 8)]
     bad = [tuple(spoiled(change)[:2]) for change in (BAD_IDS | BAD_OFFSETS).values()]
     torch.save(([(ids, model(*ids).detach()) for ids in batches], bad), tmp_path / "cases.pt")
-    process = python("-c", WITHOUT_DENSE_EMB, tmp_path)
+    process = python("-c", WITHOUT_DENSE_EMB, tmp_path, imported="torch._dynamo")
     assert process.returncode == 0, process.stderr
 
 

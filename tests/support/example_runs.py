@@ -17,7 +17,9 @@ def data_folder(name):
 
 
 def run_example(name, *arguments, **environment):
-    process = python(CHECKOUT / "examples" / name, *arguments, **environment)
+    # torch's optimizers import the compiler.
+    script = CHECKOUT / "examples" / name
+    process = python(script, *arguments, imported="torch._dynamo", **environment)
     assert process.returncode == 0, process.stderr
     return process.stdout
 

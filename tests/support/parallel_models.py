@@ -12,7 +12,7 @@ import dense_emb
 from dense_emb import Table
 from dense_emb.distributed import EmbeddingBagsParallel
 
-ranks.preload("parallel_models", "torch.distributed.fsdp")
+ranks.preload("dense_emb.distributed", "torch.distributed.fsdp")
 
 # No size divides by both two and three. On three ranks, the last holds no row of `tiny`, and no
 # column of `users` or `tiny`.

@@ -1,27 +1,35 @@
 """Runs a function on several ranks, which talk over loopback only."""
 
+import atexit
 import datetime
+import gc
+import io
 import multiprocessing
 import multiprocessing.connection
 import os
 import tempfile
 import time
 import traceback
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+import dense_emb
+from dense_emb._runtime import simulator
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 NCCL_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
+TIMEOUT = 120
+
 _context = multiprocessing.get_context("forkserver")
 _preloaded = []
+_idle = {}  # by size
 
 
 def preload(*modules):
-    """Imports `modules` once for all ranks of all tests. Call it at the top of a test file."""
+    """Imports installed `modules` once for all ranks. Call it at the top of a test file."""
     _preloaded.extend(modules)
     _context.set_forkserver_preload(_preloaded)
 
@@ -29,49 +37,94 @@ def preload(*modules):
 preload("pytest", "dense_emb", "torch._dynamo", "torch.distributed.checkpoint")
 
 
-def run(size, function, *arguments, timeout=120, device_type="cpu"):
+def run(size, function, *arguments, device_type="cpu", fresh=False):
     """Calls a module-level `function(*arguments)` on `size` ranks, and returns what each returned.
 
     The first rank that fails ends the others, and its traceback is raised here. The ranks use gloo;
     or for "cuda", NCCL and a card each.
+
+    Ranks on the CPU that succeed serve the next call too. A function that changes its process,
+    beyond the seed, the simulator and the compiler, must ask for `fresh` ones.
     """
-    # A forked process cannot use CUDA if an import has started it.
-    context = _context if device_type == "cpu" else multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        shared = size, folder, timeout, device_type, function, arguments
-        processes = [context.Process(target=_main, args=(rank, *shared)) for rank in range(size)]
-        for process in processes:
-            process.start()
-        try:
-            _wait(processes, folder, timeout)
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-        return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(size)]
+    reused = device_type == "cpu" and not fresh
+    ranks = _idle.pop(size) if reused and size in _idle else _Ranks(size, device_type)
+    try:
+        results = ranks.call(function, arguments)
+    except BaseException:
+        ranks.end()
+        raise
+    if reused:
+        _idle[size] = ranks
+    else:
+        ranks.end()
+    return results
 
 
-def _wait(processes, folder, timeout):
-    deadline = time.monotonic() + timeout
-    running = {process.sentinel: rank for rank, process in enumerate(processes)}
-    while running:
-        ended = multiprocessing.connection.wait(running, max(0, deadline - time.monotonic()))
-        if not ended:
-            raise TimeoutError(f"ranks {list(running.values())} still ran after {timeout} s")
-        for rank in map(running.pop, ended):
-            processes[rank].join()
-            if code := processes[rank].exitcode:
-                tracebacks = [file.read_text() for file in sorted(folder.glob("*.error"))]
-                raise AssertionError("\n".join([f"rank {rank} exited with {code}", *tracebacks]))
+@atexit.register
+def _end_idle_ranks():
+    for ranks in _idle.values():
+        ranks.end()
 
 
-def _main(rank, size, folder, timeout, device_type, function, arguments):
+class _Ranks:
+    def __init__(self, size, device_type):
+        # A forked process cannot use CUDA if an import has started it.
+        context = _context if device_type == "cpu" else multiprocessing.get_context("spawn")
+        self.folder = tempfile.TemporaryDirectory()
+        self.processes, self.pipes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            arguments = theirs, rank, size, f"{self.folder.name}/store", device_type
+            self.processes.append(context.Process(target=_serve, args=arguments))
+            self.processes[rank].start()
+            self.pipes.append(ours)
+            theirs.close()
+
+    def call(self, function, arguments):
+        for pipe in self.pipes:
+            _send(pipe, (function, arguments))
+        deadline = time.monotonic() + TIMEOUT
+        running = {pipe: rank for rank, pipe in enumerate(self.pipes)}
+        results, failures = [None] * len(running), []
+        while running and not failures:
+            ready = multiprocessing.connection.wait(running, max(0, deadline - time.monotonic()))
+            if not ready:
+                raise TimeoutError(f"ranks {list(running.values())} still ran after {TIMEOUT} s")
+            for rank in map(running.pop, ready):
+                try:
+                    results[rank], failure = _receive(self.pipes[rank])
+                except (EOFError, ConnectionError):
+                    self.processes[rank].join()
+                    failure = f"exited with {self.processes[rank].exitcode}"
+                if failure:
+                    failures.append(f"--- rank {rank} ---\n{failure}")
+        if failures:
+            raise AssertionError("\n".join(failures))
+        return results
+
+    def end(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+def _send(pipe, value):
+    """By value: the pipe's own pickler would move tensors into shared memory."""
+    torch.save(value, file := io.BytesIO())
+    pipe.send_bytes(file.getvalue())
+
+
+def _receive(pipe):
+    return torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+
+
+def _serve(pipe, rank, size, store, device_type):
+    gc.freeze()  # or the first collection would copy every page that the fork shares
     os.environ.update(LOOPBACK | NCCL_LOOPBACK)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
-    torch.manual_seed(0)
     try:
         card = torch.device("cuda", rank) if device_type == "cuda" else None
         if card is not None:
@@ -79,15 +132,25 @@ def _main(rank, size, folder, timeout, device_type, function, arguments):
         dist.init_process_group(
             "gloo" if card is None else "nccl",
             device_id=card,
-            store=dist.FileStore(str(folder / "store"), size),
+            store=dist.FileStore(store, size),
             rank=rank,
             world_size=size,
-            timeout=datetime.timedelta(seconds=timeout),
+            timeout=datetime.timedelta(seconds=TIMEOUT),
         )
-        torch.save(function(*arguments), folder / f"{rank}.pt")
-        dist.barrier()
-        if card is not None and dist.is_initialized():
-            dist.destroy_process_group()  # or NCCL may hang at exit
+        while True:
+            function, arguments = _receive(pipe)
+            torch.manual_seed(0)
+            result = function(*arguments)
+            dense_emb.check_errors()
+            dist.barrier()
+            if card is not None:
+                dist.destroy_process_group()
+            _send(pipe, (result, None))
+            simulator.simulate(None)
+            torch.compiler.reset()
     except BaseException:
-        (folder / f"{rank}.error").write_text(f"--- rank {rank} ---\n{traceback.format_exc()}")
+        _send(pipe, (None, traceback.format_exc()))
+        # To exit would fail the other ranks, whose tracebacks could then come first.
+        pipe.poll(TIMEOUT)
+    finally:
         os._exit(1)

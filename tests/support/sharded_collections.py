@@ -14,7 +14,7 @@ from dense_emb.torchrec import EmbeddingBagCollection, EmbeddingBagCollectionSha
 
 # Importing FBGEMM starts CUDA where there is a GPU, and a forked rank could then not use it.
 if not torch.cuda.is_available():
-    ranks.preload("sharded_collections")
+    ranks.preload("dense_emb.torchrec", "torchrec.distributed")
 
 KINDS = ["data_parallel", "table_wise", "row_wise", "column_wise"]
 PLANS = [*([kind] * 4 for kind in KINDS), KINDS, [*KINDS[1:], KINDS[0]]]

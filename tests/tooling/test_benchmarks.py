@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import environment_for, python
+from processes import environment_for, fresh_python, python
 
 import dense_emb
 
@@ -131,7 +131,9 @@ def test_own_shape_with_huge_pages_needs_only_torch():
     absent = "sys.modules.update(numpy=None, matplotlib=None, fbgemm_gpu=None)"
     source = f"import runpy, sys; {absent}; runpy.run_module('benchmarks', run_name='__main__')"
     shape = ["--tables", "2,100,5,3,4096", "1,7,3,1,2048", "--mode", "mean", "--dtype", "float16"]
-    process = python("-c", source, "dense", *shape, "--quick", "--huge-pages", "--phases", "step")
+    process = fresh_python(
+        "-c", source, "dense", *shape, "--quick", "--huge-pages", "--phases", "step"
+    )
     assert process.returncode == 0, process.stderr
     assert "huge pages for torch" in process.stdout
     assert "| custom" in process.stdout

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from processes import python
+from processes import fresh_python
 
 from dense_emb._runtime import prerequisites
 
@@ -210,7 +210,7 @@ def test_a_build_that_fails_leaves_the_installed_libraries(tmp_path, monkeypatch
     for name, text in installed.items():
         (package / name).write_text(text)
     monkeypatch.chdir(tmp_path)
-    process = python("setup.py", "build_ext", "--inplace", DENSE_EMB_BUILD="cpu")
+    process = fresh_python("setup.py", "build_ext", "--inplace", DENSE_EMB_BUILD="cpu")
     assert process.returncode != 0
     assert "this build is broken" in process.stderr
     assert {file.name: file.read_text() for file in package.iterdir()} == installed

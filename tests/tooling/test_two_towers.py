@@ -28,7 +28,7 @@ def read(folder, change=str, delimiter=",", encoding="utf-8"):
 @pytest.mark.parametrize("data", [None, "ml-latest-small"])
 def test_it_beats_popularity(data):
     folder = [data_folder(data)] if data else []
-    output = run_example("two_towers.py", *folder, "--epochs", "1", OMP_NUM_THREADS="1")
+    output = run_example("two_towers.py", *folder, "--epochs", "1")
     (towers,), (popular,) = figures("two towers", output), figures("most popular", output)
     assert towers > 1.5 * popular > 0
 
