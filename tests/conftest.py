@@ -13,7 +13,10 @@ import torch
 
 import dense_emb
 from dense_emb import _C
-from dense_emb._ops import fast_path, general_path
+from dense_emb._ops import fast_path
+from dense_emb._ops.pool import POOL
+from dense_emb._ops.sample_weight_gradient import SAMPLE_WEIGHT_GRADIENT
+from dense_emb._ops.table_gradient import SPARSE_TABLE_GRADIENT, TABLE_GRADIENT
 from dense_emb._runtime import libraries, simulator
 
 pytest.register_assert_rewrite("example_runs", "faults", "lookups", "processes", "steps")
@@ -147,7 +150,8 @@ def backend(request, monkeypatch):
     if chosen.name.startswith("cpu-"):
         _C.use_cpu_instruction_set(chosen.name.removeprefix("cpu-"))
     elif chosen.name == "portable":
-        monkeypatch.setattr(general_path, "KERNELS", general_path.PORTABLE)
+        for operator in POOL, TABLE_GRADIENT, SPARSE_TABLE_GRADIENT, SAMPLE_WEIGHT_GRADIENT:
+            monkeypatch.setattr(operator, "overload", operator.float64_overload)
         monkeypatch.setattr(fast_path, "can_use_fast_path", lambda *_: False)
     yield chosen
     try:

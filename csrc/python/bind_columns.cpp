@@ -1,4 +1,4 @@
-// `Column`, as _forms.py and _packing.py use it.
+// `Column`, as the files of _data/ use it.
 #include <pybind11/stl.h>
 
 #include "core/message.h"

@@ -10,15 +10,15 @@
 #include "python/readers.h"
 #include "torch/backends.h"
 #include "torch/memory.h"
-#include "torch/operators.h"
 #include "torch/plan.h"
 #include "torch/registration.h"
+#include "torch/update_tables.h"
 
 using namespace dense_emb;
 
 namespace {
 
-// `number` is a place in KERNEL_DTYPES, of _dtypes.py.
+// `number` is a place in KERNEL_DTYPES, of _core/dtypes.py.
 ScalarType scalar_type(size_t number) {
   return std::array{ScalarType::Float, ScalarType::Half, ScalarType::BFloat16}.at(number);
 }
@@ -27,16 +27,18 @@ void bind_plan(py::module_& module) {
   py::class_<RegisteredPlan>(module, "Plan")
       .def(py::init([](Sizes table_shapes, Sizes feature_tables, Sizes feature_modes,
                        Sizes feature_padding, Sizes batch_sizes, Sizes row_shards, bool flat,
-                       bool spare_indices, size_t table_dtype, size_t output_dtype,
+                       bool spare_indices, size_t table_dtype, size_t output_dtype, int bits,
                        bool include_last_offset, bool report_faults, std::string feature_names) {
         Layout layout({std::move(table_shapes), std::move(feature_tables), std::move(feature_modes),
                        std::move(feature_padding), std::move(batch_sizes), std::move(row_shards),
                        flat, spare_indices});
-        return std::make_unique<RegisteredPlan>(Plan{std::move(layout),
-                                                     scalar_type(table_dtype),
-                                                     scalar_type(output_dtype),
-                                                     include_last_offset,
-                                                     {report_faults, std::move(feature_names)}});
+        return std::make_unique<RegisteredPlan>(
+            Plan{std::move(layout),
+                 scalar_type(table_dtype),
+                 scalar_type(output_dtype),
+                 bits == 0 ? Encoding::kPlain : encoding_of(bits),
+                 include_last_offset,
+                 {report_faults, std::move(feature_names)}});
       }))
       .def_readonly("handle", &RegisteredPlan::handle);
 }

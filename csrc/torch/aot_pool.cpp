@@ -1,13 +1,12 @@
 // `pool` as an AOTInductor package calls it. A package passes None for an empty list, which the
 // released schema does not allow. Packages store this schema, so only add to it, with defaults.
-#include "torch/operators.h"
-#include "torch/stack.h"
+#include "torch/pool.h"
+#include "torch/registration.h"
 
 namespace dense_emb {
 namespace {
 
-void unbox_aot_pool(StableIValue* values, uint64_t, uint64_t) {
-  Stack stack(values);
+void unbox(Stack stack) {
   const auto list = [&] { return stack.take<std::optional<Sizes>>().value_or(Sizes()); };
   Inputs inputs = {stack.take<Tensor>(), stack.take<Tensor>(), {}};
   LayoutArguments layout = {
@@ -20,18 +19,12 @@ void unbox_aot_pool(StableIValue* values, uint64_t, uint64_t) {
       pool(Layout(std::move(layout)), inputs, weights, dtype_named(output_dtype), faults).output);
 }
 
+const Overload kOverload(
+    "aot_pool(Tensor indices, Tensor offsets, SymInt[]? table_shapes, int[]? feature_tables, "
+    "int[]? feature_modes, SymInt[]? feature_padding, SymInt[]? batch_sizes, int[]? row_shards, "
+    "bool flat, bool spare_indices, Tensor[] weights, Tensor? sample_weights, "
+    "str output_dtype, bool report_faults, str feature_names) -> Tensor",
+    boxed<unbox>);
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(dense_emb, library) {
-  library.def(
-      "aot_pool(Tensor indices, Tensor offsets, SymInt[]? table_shapes, int[]? feature_tables, "
-      "int[]? feature_modes, SymInt[]? feature_padding, SymInt[]? batch_sizes, int[]? row_shards, "
-      "bool flat, bool spare_indices, Tensor[] weights, Tensor? sample_weights, "
-      "str output_dtype, bool report_faults, str feature_names) -> Tensor");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(dense_emb, CompositeExplicitAutograd, library) {
-  library.impl("aot_pool", unbox_aot_pool);
-}
-
 }  // namespace dense_emb

@@ -6,7 +6,7 @@
 
 #include "core/message.h"
 #include "cpu/backend.h"
-#include "torch/call.h"
+#include "torch/operator_context.h"
 #include "torch/registration.h"
 
 namespace dense_emb {
@@ -28,8 +28,8 @@ Result* call_entry_point(const std::string& path, const char* name) {
 void check_errors_of(Backend* backend, int32_t device_type) {
   if (!backend) return;
   for (const int index : backend->devices_that_keep_faults()) {
-    Call call({device_type, index});
-    if (const Fault fault = backend->take_fault(true, call)) raise_from_earlier_call(fault);
+    OperatorContext context({device_type, index});
+    if (const Fault fault = backend->take_fault(true, context)) raise_from_earlier_call(fault);
   }
 }
 
@@ -56,8 +56,8 @@ void send_cpu_tensors_to_simulator(bool enabled) { simulating = enabled && simul
 uint64_t current_capture(int gpu) {
   const DeviceId device = {gpu < 0 ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
                            gpu};
-  Call call(device);
-  return backend_for(device).current_capture(call);
+  OperatorContext context(device);
+  return backend_for(device).current_capture(context);
 }
 
 void check_errors() {

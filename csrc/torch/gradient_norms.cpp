@@ -5,21 +5,31 @@
 #include "torch/summed_sources.h"
 
 namespace dense_emb {
+namespace {
 
-Tensor gradient_norms(const GradientSources& sources, const Tensors& weights, double order) {
+// One float64 for each of `weights`, whose values are not read.
+void gradient_norms(Stack stack) {
+  GradientSources sources(stack);
+  const auto weights = stack.take<Tensors>();
+  const auto order = stack.take<double>();
+  sources.find_layouts();
   require(order == 1 || order == 2 || order == INFINITY, "order is ", order,
           ", but must be 1, 2 or inf");
   SummedSources sum(sources, weights);
-  Call call(sum.request().device());
-  sum.place(call);
+  OperatorContext context(sum.request().device());
+  sum.place(context);
   const int64_t tables = sum.tables().size(), wanted = weights.size();
-  Tensor norms = call.new_tensor(Purpose::kOutput, {tables}, ScalarType::Double);
+  Tensor norms = context.new_tensor(Purpose::kOutput, {tables}, ScalarType::Double);
   sum.sum_into(GradientNorms{order == 1   ? GradientNorms::kOne
                              : order == 2 ? GradientNorms::kTwo
                                           : GradientNorms::kInfinity,
                              reinterpret_cast<double*>(address_of(norms))},
-               call);
-  return tables == wanted ? norms : torch::stable::narrow(norms, 0, 0, wanted);
+               context);
+  stack.give(tables == wanted ? norms : torch::stable::narrow(norms, 0, 0, wanted));
 }
 
+const Overload kOverload(with_sources("gradient_norms", "Tensor[] weights, float order) -> Tensor"),
+                         boxed<gradient_norms>);
+
+}  // namespace
 }  // namespace dense_emb

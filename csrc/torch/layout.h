@@ -6,7 +6,7 @@
 
 namespace dense_emb {
 
-// `Layout` in _ops/layout.py says what each means.
+// `Layout` in _core/layout.py says what each means.
 struct LayoutArguments {
   Sizes table_shapes;
   Sizes feature_tables;

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "torch/operators.h"
+#include "torch/pool.h"
 
 namespace dense_emb {
 
@@ -12,6 +12,7 @@ struct Plan {
   Layout layout;
   ScalarType table_dtype;
   ScalarType output_dtype;
+  Encoding encoding;
   bool include_last_offset;
   FaultOptions faults;
 };
@@ -29,5 +30,12 @@ class RegisteredPlan {
 
 // Handles are never reused, so a stale one raises.
 std::shared_ptr<const Plan> find_plan(int64_t handle);
+
+// Also completes `inputs` from it.
+inline std::shared_ptr<const Plan> use_plan(int64_t handle, Inputs& inputs) {
+  auto plan = find_plan(handle);
+  inputs.include_last_offset = plan->include_last_offset;
+  return plan;
+}
 
 }  // namespace dense_emb

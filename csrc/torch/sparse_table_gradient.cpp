@@ -3,22 +3,27 @@
 #include "torch/table_gradient.h"
 
 namespace dense_emb {
+namespace {
 
-SparseGradients sparse_table_gradient(const Layout& layout, const Inputs& inputs,
-                                      const TableGradientArguments& arguments) {
+void sparse_table_gradient(const Layout& layout, const Inputs& inputs,
+                           const TableGradientArguments& arguments, Stack& stack) {
   require(!layout.flat, "flat weights have no sparse gradient");
   TableGradient sum(layout, inputs, arguments);
-  SparseGradients gradients;
+  Tensors all_rows, all_values;
   const auto allocate = [&](int32_t table, int64_t count) -> SparseGradient::Memory {
     if (!sum.is_wanted(table)) return {};
-    const Tensor& rows = gradients.rows.emplace_back(
-        sum.call.new_tensor(Purpose::kGradient, {count}, ScalarType::Long));
-    const Tensor& values = gradients.values.emplace_back(sum.call.new_tensor(
+    const Tensor& rows = all_rows.emplace_back(
+        sum.context.new_tensor(Purpose::kGradient, {count}, ScalarType::Long));
+    const Tensor& values = all_values.emplace_back(sum.context.new_tensor(
         Purpose::kGradient, {count, layout.tables[table].width}, arguments.dtype));
     return {reinterpret_cast<int64_t*>(address_of(rows)), address_of(values)};
   };
   sum.sum_into(SparseGradient{allocate});
-  return gradients;
+  stack.give(all_rows, all_values);
 }
 
+const TableGradientOverloads<sparse_table_gradient> kOverloads("sparse_table_gradient",
+                                                               "(Tensor[], Tensor[])");
+
+}  // namespace
 }  // namespace dense_emb

@@ -10,6 +10,8 @@
 
 namespace dense_emb {
 
+using MaybeTensor = std::optional<Tensor>;
+
 // Takes an operator's arguments in the order of its schema, then gives its results. An argument
 // that is never taken leaks, so take them all before anything can throw.
 class Stack {
@@ -56,6 +58,11 @@ template <>
 inline LayoutArguments Stack::take() {
   return {take<Sizes>(), take<Sizes>(), take<Sizes>(), take<Sizes>(),
           take<Sizes>(), take<Sizes>(), take<bool>(),  take<bool>()};
+}
+
+inline Encoding encoding_of(int64_t bits) {
+  require(bits == 8 || bits == 4, "bits is ", bits, ", but must be 8 or 4");
+  return bits == 8 ? Encoding::kRowwise8 : Encoding::kRowwise4;
 }
 
 // AOTInductor in older releases of torch passes a ScalarType by the wrong number, so an operator

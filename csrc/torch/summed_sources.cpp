@@ -5,6 +5,7 @@
 #include "core/message.h"
 #include "torch/addresses.h"
 #include "torch/backends.h"
+#include "torch/plan.h"
 
 namespace dense_emb {
 namespace {
@@ -17,17 +18,40 @@ int64_t count_bags(const Layout& layout, const Tensor& output_gradient) {
 }
 
 int32_t* place_max_indices(const std::optional<Tensor>& given, int64_t count,
-                           const Request& request, Call& call) {
+                           const Request& request, OperatorContext& context) {
   require(given.has_value(), "mode 'max' needs the indices that the forward returned");
   request.check_placement(*given, "max_indices");
   if (given->scalar_type() != ScalarType::Int) throw TypeError("max_indices must be torch.int32");
   require(given->numel() == count, "max_indices has ", given->numel(), " elements, but needs ",
           count);
   return reinterpret_cast<int32_t*>(
-      address_of(call.keep(torch::stable::contiguous(call.readable(*given)))));
+      address_of(context.keep(torch::stable::contiguous(context.readable(*given)))));
 }
 
 }  // namespace
+
+std::string with_sources(const std::string& name, const std::string& rest) {
+  return name +
+         ".planned(int[] plans, Tensor indices, Tensor? offsets, Tensor? sample_weights, "
+         "bool include_last_offset, Tensor? max_indices, Tensor[] output_gradients, int[] "
+         "tables, " +
+         rest;
+}
+
+GradientSources::GradientSources(Stack& stack)
+    : plans(stack.take<Sizes>()),
+      inputs{stack.take<Tensor>(), stack.take<MaybeTensor>(), stack.take<MaybeTensor>(),
+             stack.take<bool>()},
+      max_indices(stack.take<MaybeTensor>()),
+      output_gradients(stack.take<Tensors>()),
+      tables(stack.take<Sizes>()) {}
+
+void GradientSources::find_layouts() {
+  for (const int64_t handle : plans) {
+    const auto plan = find_plan(handle);
+    layouts.emplace_back(plan, &plan->layout);
+  }
+}
 
 SummedSources::SummedSources(const GradientSources& sources, const Tensors& weights)
     : sources_(sources),
@@ -93,7 +117,7 @@ int32_t SummedSources::unused_table() {
   return static_cast<int32_t>(weight_count_);
 }
 
-void SummedSources::place(Call& call) {
+void SummedSources::place(OperatorContext& context) {
   Lookup& lookup = request_.lookup;
   std::vector<Slice> slices;
   const int64_t* numbers = sources_.tables.data();
@@ -112,7 +136,7 @@ void SummedSources::place(Call& call) {
     }
     request_.describe_slices(layout, bags);
     request_.check_like_output(gradient, "output_gradient");
-    place_output_gradient(lookup, gradient, call);
+    place_output_gradient(lookup, gradient, context);
     if (s == 0) slices.reserve(lookup.slices.size());
     for (Slice slice : lookup.slices) {
       slice.first_bag += first_bag;
@@ -131,14 +155,14 @@ void SummedSources::place(Call& call) {
   }
   require(first_bag == lookup.bags.count, "the output gradients have fewer bags than offsets");
   lookup.slices = std::move(slices);
-  place_inputs(lookup, sources_.inputs, call);
+  place_inputs(lookup, sources_.inputs, context);
   if (uses_max) {
-    lookup.max_indices = place_max_indices(sources_.max_indices, first_element, request_, call);
+    lookup.max_indices = place_max_indices(sources_.max_indices, first_element, request_, context);
   }
 }
 
-void SummedSources::sum_into(const GradientDestination& destination, Call& call) {
-  raise_if(backend_for(request_.device()).table_gradient(request_.lookup, destination, call));
+void SummedSources::sum_into(const GradientDestination& destination, OperatorContext& context) {
+  raise_if(backend_for(request_.device()).table_gradient(request_.lookup, destination, context));
 }
 
 }  // namespace dense_emb

@@ -2,10 +2,29 @@
 // all before it uses a row.
 #pragma once
 
-#include "torch/call.h"
-#include "torch/operators.h"
+#include "torch/operator_context.h"
+#include "torch/registration.h"
+#include "torch/request.h"
 
 namespace dense_emb {
+
+// The backwards of one or more lookups, with their batches end to end. A source with spare indices
+// is followed by one more bag, which holds those, unless it is the last source.
+struct GradientSources {
+  // Takes the arguments that `with_sources` names. `find_layouts` may throw, so it comes after all.
+  explicit GradientSources(Stack& stack);
+  void find_layouts();
+
+  Sizes plans;
+  Inputs inputs;
+  std::optional<Tensor> max_indices;  // those of every source, end to end, if any has mode MAX
+  Tensors output_gradients;
+  Sizes tables;  // for each table of each layout: its place in `weights`, or -1
+  std::vector<std::shared_ptr<const Layout>> layouts;
+};
+
+// "name.planned(<the sources>, <rest>".
+std::string with_sources(const std::string& name, const std::string& rest);
 
 class SummedSources {
  public:
@@ -18,9 +37,9 @@ class SummedSources {
   // follows, which has no rows.
   std::vector<Table>& tables() { return request_.lookup.tables; }
 
-  // Checks the sources' tensors and places them. Call it before `sum_into`.
-  void place(Call& call);
-  void sum_into(const GradientDestination& destination, Call& call);
+  // Checks the sources' tensors and places them. OperatorContext it before `sum_into`.
+  void place(OperatorContext& context);
+  void sum_into(const GradientDestination& destination, OperatorContext& context);
 
  private:
   void describe_tables(const Tensors& weights);

@@ -11,10 +11,10 @@ namespace dense_emb {
 
 TableGradient::TableGradient(const Layout& layout, const Inputs& inputs,
                              const TableGradientArguments& arguments)
-    : request(layout, inputs, nullptr), call(request.device()), wanted_(arguments.wanted) {
+    : request(layout, inputs, nullptr), context(request.device()), wanted_(arguments.wanted) {
   request.check_like_output(arguments.output_gradient, "output_gradient");
-  place_inputs(request.lookup, inputs, call);
-  place_output_gradient(request.lookup, arguments.output_gradient, call);
+  place_inputs(request.lookup, inputs, context);
+  place_output_gradient(request.lookup, arguments.output_gradient, context);
   if (layout.uses_max) place_max_indices(arguments.max_indices);
   select_tables(layout.flat, arguments.dtype);
 }
@@ -24,7 +24,7 @@ bool TableGradient::is_wanted(int64_t table) const {
 }
 
 void TableGradient::sum_into(const GradientDestination& destination) {
-  raise_if(backend_for(request.device()).table_gradient(request.lookup, destination, call));
+  raise_if(backend_for(request.device()).table_gradient(request.lookup, destination, context));
 }
 
 // The released schemas call them `winners`.
@@ -33,7 +33,7 @@ void TableGradient::place_max_indices(const std::optional<Tensor>& max_indices) 
   request.check_like_output(*max_indices, "winners");
   if (max_indices->scalar_type() != ScalarType::Int) throw TypeError("winners must be torch.int32");
   request.lookup.max_indices = reinterpret_cast<int32_t*>(
-      address_of(call.keep(torch::stable::contiguous(call.readable(*max_indices)))));
+      address_of(context.keep(torch::stable::contiguous(context.readable(*max_indices)))));
 }
 
 // A table whose gradient is not wanted gets no rows, so the kernels skip it.
@@ -58,17 +58,19 @@ void TableGradient::select_tables(bool flat, ScalarType dtype) {
   }
 }
 
-Tensors table_gradient(const Layout& layout, const Inputs& inputs,
-                       const TableGradientArguments& arguments) {
+namespace {
+
+void table_gradient(const Layout& layout, const Inputs& inputs,
+                    const TableGradientArguments& arguments, Stack& stack) {
   TableGradient sum(layout, inputs, arguments);
   Lookup& lookup = sum.request.lookup;
   Tensors gradients;
   const auto add_gradient = [&](const Sizes& shape) {
-    gradients.push_back(sum.call.new_tensor(Purpose::kGradient, shape, arguments.dtype));
+    gradients.push_back(sum.context.new_tensor(Purpose::kGradient, shape, arguments.dtype));
   };
   if (layout.flat) {
     add_gradient({layout.flat_size});
-    place_tables(lookup, gradients, true, sum.call);
+    place_tables(lookup, gradients, true, sum.context);
   } else {
     gradients.reserve(lookup.tables.size());
     for (size_t t = 0; t < lookup.tables.size(); ++t) {
@@ -79,7 +81,10 @@ Tensors table_gradient(const Layout& layout, const Inputs& inputs,
     }
   }
   sum.sum_into(DenseGradient{});
-  return gradients;
+  stack.give(gradients);
 }
 
+const TableGradientOverloads<table_gradient> kOverloads("table_gradient", "Tensor[]");
+
+}  // namespace
 }  // namespace dense_emb

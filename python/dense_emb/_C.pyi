@@ -17,6 +17,7 @@ class Plan:
         spare_indices: bool,
         table_dtype: int,
         output_dtype: int,
+        bits: int,
         include_last_offset: bool,
         report_faults: bool,
         feature_names: str,

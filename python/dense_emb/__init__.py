@@ -3,19 +3,29 @@
 from dense_emb._runtime import prerequisites as _prerequisites  # noqa: F401 - before _C loads
 
 # isort: split
+from dense_emb import compat as compat
 from dense_emb import optim
-from dense_emb._convert import convert
-from dense_emb._embedding import Embedding, embedding
-from dense_emb._embedding_bag import EmbeddingBag, embedding_bag
-from dense_emb._functional import embedding_bags
-from dense_emb._module import EmbeddingBags, Table
-from dense_emb._packing import Batch
-from dense_emb._quantized.quantize import quantize
+from dense_emb._core import stored_names as _stored_names
+from dense_emb._data.packing import Batch
+from dense_emb._modules import registry as _registry
+from dense_emb._modules import torch_bags as _torch_bags  # noqa: F401 - registers its handler
+from dense_emb._modules.embedding import Embedding, embedding
+from dense_emb._modules.embedding_bag import EmbeddingBag, embedding_bag
+from dense_emb._modules.embedding_bags import EmbeddingBags
+from dense_emb._modules.functional import embedding_bags
 from dense_emb._runtime import simulator as _simulator  # noqa: F401 - reads DENSE_EMB_SIMULATE
 from dense_emb._runtime.errors import check_errors
 from dense_emb._runtime.memory import empty_cache
-from dense_emb._serving import rewrites as _rewrites  # noqa: F401 - for ONNX and AOTInductor
-from dense_emb._serving.to_torch import to_torch
+from dense_emb._tables.table import Table
+from dense_emb._transforms import rewrites as _rewrites  # noqa: F401 - for ONNX and AOTInductor
+from dense_emb._transforms.convert import convert
+from dense_emb._transforms.quantize import quantize
+from dense_emb._transforms.to_torch import to_torch
+
+_stored_names.install()
+_registry.PLUGINS["torchrec.modules.embedding_modules.EmbeddingBagCollection"] = (
+    "dense_emb.torchrec"
+)
 
 __version__ = "0.2.0"
 

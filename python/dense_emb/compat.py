@@ -8,17 +8,24 @@ from typing import Any, Final
 import torch
 from torch import Tensor, nn
 
-from dense_emb import _ids
-from dense_emb._arguments import feature_tables, flatten_batch_sizes, require_tensor
-from dense_emb._loading import CheckedLoading, Options
-from dense_emb._module import Table
-from dense_emb._ops.layout import flat_layout, split_flat
-from dense_emb._ops.lookup import lookup
-from dense_emb._ops.marks import mark_flat
-from dense_emb._ops.torch_private import parameter_of, scripted_version_of
-from dense_emb._runtime.memory import prefer_huge_pages
+from dense_emb._autograd.router import lookup
+from dense_emb._core.arguments import (
+    feature_tables,
+    flatten_any_batch_sizes,
+    require_tensor,
+)
+from dense_emb._core.layout import plain_layout, split_flat
+from dense_emb._core.torch_private import parameter_of, scripted_version_of
+from dense_emb._modules.ids import check_ids, feature_of_each_id
+from dense_emb._modules.registry import CONVERT, TO_TORCH, Change, LeftAlone, become, to_drop_in
+from dense_emb._ops.inputs import Inputs
+from dense_emb._tables.loading import CheckedLoading, Options
+from dense_emb._tables.rows import TableRows
+from dense_emb._tables.table import Table
 
 __all__ = ["DenseTableBatchedEmbeddingBagsCodegen", "PoolingMode", "SparseType"]
+
+_FBGEMMS_CLASS = f"fbgemm_gpu.split_table_batched_embeddings_ops_training.{__all__[0]}"
 
 
 class PoolingMode(enum.IntEnum):
@@ -162,9 +169,8 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
         """
         if torch.jit.is_scripting():
             self._check_loaded_layout()
-        batch_sizes: list[int] = []
-        if batch_size_per_feature_per_rank is not None:
-            batch_sizes = _flatten(batch_size_per_feature_per_rank, len(self.feature_table_map))
+        tables = self.feature_table_map
+        batch_sizes = flatten_any_batch_sizes(batch_size_per_feature_per_rank, len(tables))
         if per_sample_weights is not None and feature_requires_grad is not None:
             per_sample_weights = self._mask_gradient(
                 per_sample_weights, feature_requires_grad, offsets, batch_sizes
@@ -173,22 +179,11 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
             if per_sample_weights is not None:
                 raise ValueError("per_sample_weights cannot be used with PoolingMode.NONE")
             return self._rows(indices, offsets, batch_sizes)
-        layout = flat_layout(
-            self._table_shapes,
-            self.feature_table_map,
-            mean=self.pooling_mode == self._MEAN,
-            batch_sizes=batch_sizes,
-            row_shards=[],
-        )
+        modes = [int(self.pooling_mode == self._MEAN)] * len(tables)
+        layout = plain_layout(self._table_shapes, tables, modes, batch_sizes, flat=True)
         weights = self.weights if torch.jit.is_scripting() else parameter_of(self, "weights")
-        return lookup(
-            indices,
-            offsets,
-            layout,
-            [weights],
-            per_sample_weights,
-            output_dtype=self._output_dtype,
-        )
+        inputs = Inputs(indices, offsets, per_sample_weights)
+        return lookup(inputs, layout, [weights], self._output_dtype)
 
     @torch.jit.export
     def split_embedding_weights(self) -> list[Tensor]:
@@ -202,8 +197,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
 
     def reset_parameters(self) -> None:
         """Draws the tables from N(0, 1)."""
-        prefer_huge_pages(self.weights)
-        nn.init.normal_(self.weights)
+        TableRows(self.weights).reset(1)
 
     def extra_repr(self) -> str:
         return f"{self.embedding_specs}, {self.feature_table_map}, {self.pooling_mode.name}"
@@ -244,35 +238,25 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
             return sample_weights
         if sample_weights.dim() != 1 or offsets.dim() != 1:
             return sample_weights  # for the lookup to refuse
-        owners = _ids.feature_of_each_id(sample_weights.numel(), offsets, features, batch_sizes)
+        owners = feature_of_each_id(sample_weights.numel(), offsets, features, batch_sizes)
         return torch.where((wanted != 0)[owners], sample_weights, sample_weights.detach())
 
     def _rows(self, indices: Tensor, offsets: Tensor, batch_sizes: list[int]) -> Tensor:
         """NONE: each id is a bag of its own, and the tables are seen as one."""
         self._require_one_width()
-        zeros = _ids.check_ids(indices, offsets, self._feature_rows, batch_sizes, self.weights)
+        inputs = Inputs(indices, offsets, None)
+        zeros = check_ids(inputs, self._feature_rows, batch_sizes, self.weights, "")
         count, features = indices.numel(), len(self.feature_table_map)
-        owners = _ids.feature_of_each_id(count, offsets, features, batch_sizes)
+        owners = feature_of_each_id(count, offsets, features, batch_sizes)
         first_rows, limits = self.hash_size_cumsum[owners], self._row_limits[owners]
         # A GPU reports a fault later. Until then, no id may reach another feature's table.
         sound = (offsets[0] == 0) & (offsets[-1] == count) & (offsets[1:] >= offsets[:-1]).all()
         sound = sound & (zeros.flatten()[:1].sum() == 0)  # true, and keeps the check in a graph
         rows = torch.where(sound & (indices >= 0) & (indices < limits), indices + first_rows, -1)
-        layout = flat_layout(
-            table_shapes=self._shape_as_one_table(),
-            feature_tables=[0],
-            mean=False,
-            batch_sizes=[],
-            row_shards=[],
-        )
+        layout = plain_layout(self._shape_as_one_table(), [0], [0], [], flat=True)
+        inputs, dtype = Inputs(rows.unsqueeze(1), None, None), self._output_dtype
         return lookup(
-            rows.unsqueeze(1),
-            None,
-            layout,
-            [self.weights],
-            output_dtype=self._output_dtype,
-            include_last_offset=False,
-            report_faults=False,
+            inputs, layout, [self.weights], dtype, include_last_offset=False, report_faults=False
         )
 
     def _shape_as_one_table(self) -> list[int]:
@@ -311,7 +295,9 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
         weights = self._parameters.get("weights")
         if weights is not None:
             unpooled = self.pooling_mode == self._NONE
-            mark_flat(weights, self._shape_as_one_table() if unpooled else self._table_shapes)
+            TableRows(weights).mark_flat(
+                self._shape_as_one_table() if unpooled else self._table_shapes
+            )
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
@@ -335,16 +321,8 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
     def _table_options(self) -> dict[str, Options]:
         return {"weights": {}}
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        error_msgs = rest[-1]
         for name, ours in self._saved_layout().items():
             saved = state_dict.get(prefix + name)
             if isinstance(saved, Tensor) and not saved.is_meta and saved.tolist() != ours:
@@ -353,9 +331,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
                     "module: the checkpoint has other embedding_specs or another feature_table_map"
                 )
                 return
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
         self._mark_tables()
         if self._row_limits.device != self.weights.device:  # after `assign=True`
             self._write_buffers()
@@ -375,13 +351,39 @@ def _device(use_cpu: bool) -> torch.device:
     return accelerator or torch.device("cpu")
 
 
-def _flatten(batch_sizes: list[list[int]], features: int) -> list[int]:
-    if not torch.jit.is_scripting():
-        return flatten_batch_sizes(batch_sizes, features)
-    ranks = [len(sizes) for sizes in batch_sizes]
-    if len(ranks) != features or min(ranks) != max(ranks) or ranks[0] == 0:
-        raise ValueError(f"batch_sizes is {batch_sizes}, but must be [{features}][ranks]")
-    flat: list[int] = []
-    for sizes in batch_sizes:
-        flat += sizes
-    return flat
+# The drop-in is no subclass of FBGEMM's module, but `convert` should count it as found.
+@CONVERT.register(_FBGEMMS_CLASS, DenseTableBatchedEmbeddingBagsCodegen)
+def _convert(module: Any) -> Change:
+    return to_drop_in(module, DenseTableBatchedEmbeddingBagsCodegen._from_fbgemm)
+
+
+@TO_TORCH.register(DenseTableBatchedEmbeddingBagsCodegen)
+def _to_torch(module: Any) -> Change:
+    if module.pooling_mode == PoolingMode.NONE:
+        raise LeftAlone("FBGEMM's CPU build ignores PoolingMode.NONE")
+    if module._output_dtype != module.weights.dtype:
+        raise LeftAlone("FBGEMM's CPU build ignores an output_dtype that differs from the tables'")
+    if module.weights.dtype not in (torch.float32, torch.float16):
+        raise LeftAlone(f"FBGEMM cannot read {module.weights.dtype} tables")
+    if len(module.feature_table_map) < len(module.embedding_specs):
+        raise LeftAlone("FBGEMM needs at least as many features as tables")
+    return _to_fbgemm
+
+
+def _to_fbgemm(module: Any) -> None:
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+
+    weights = module.weights
+    precision = fbgemm.SparseType.from_dtype(weights.dtype)
+    with torch.random.fork_rng(devices=[]):  # it draws tables of its own
+        peer = fbgemm.DenseTableBatchedEmbeddingBagsCodegen(
+            module.embedding_specs,
+            module.feature_table_map,
+            weights_precision=precision,
+            pooling_mode=fbgemm.PoolingMode(module.pooling_mode),
+            use_cpu=not weights.is_cuda,
+            output_dtype=precision,
+        )
+    peer.weights = weights
+    del module._row_limits
+    become(module, peer.to(weights.device))

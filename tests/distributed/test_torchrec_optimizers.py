@@ -24,7 +24,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.optim.optimizers import in_backward_optimizer_filter  # noqa: E402
 
 from dense_emb import optim  # noqa: E402
-from dense_emb._ops.dense_warning import DenseWatch  # noqa: E402
+from dense_emb._lazy.dense_warning import DenseWatch  # noqa: E402
 from dense_emb._runtime import libraries, simulator  # noqa: E402
 from dense_emb.torchrec import (  # noqa: E402
     EmbeddingBagCollection,

@@ -16,7 +16,7 @@ from training import assert_close, is_lazy
 
 import dense_emb
 from dense_emb import optim
-from dense_emb._embedding import Embedding, embedding
+from dense_emb._modules.embedding import Embedding, embedding
 
 ROWS, WIDTH = 10, 6
 IDS = [[1, 2, 9, 2], [5, 5, 2, 7]]

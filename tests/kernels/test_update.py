@@ -16,20 +16,22 @@ from lookups import (
     random_lookup,
 )
 from steps import (
+    NORM_ORDERS,
     RULE_NAMES,
     RULES,
     assert_same_tables,
     check_norms,
     check_step,
     copies_of,
+    gradient_norms,
     lookup_term,
     new_table,
     step,
     tensor_term,
 )
 
-from dense_emb._ops import update
-from dense_emb._ops.update import NO_TABLE, Rule
+from dense_emb._core.rules import Rule
+from dense_emb._ops.sources import NO_TABLE
 
 EVERY_RULE = pytest.mark.parametrize("rule", RULES, ids=RULE_NAMES)
 ROWWISE = Rule.ROWWISE_ADAGRAD
@@ -110,10 +112,10 @@ def test_a_crowded_sort_bucket_on_either_side_of_the_room_on_the_stack(backend, 
     """Ids that come from a sorted vocabulary crowd the first rows."""
     lookup = random_lookup([(2000, 1)], [[ids]], weighted=True)
     term = lookup_term(backend, lookup)
-    call = term.source.call
-    layout = call.layout._replace(table_shapes=[rows, 1])
-    term.source.call = dataclasses.replace(call, layout=layout, plan=None)
-    (norm,) = update.gradient_norms([term.source], [torch.zeros(()).expand(rows, 1)], 2)
+    options = term.source.options
+    layout = options.layout._replace(table_shapes=[rows, 1])
+    term.source.options = dataclasses.replace(options, layout=layout)
+    (norm,) = gradient_norms([term.source], [torch.zeros(()).expand(rows, 1)], 2)
     assert float(norm) == pytest.approx(float(term.exact[0].norm()), rel=1e-5)
 
 
@@ -232,7 +234,7 @@ def test_the_other_forms_of_offsets(backend, form, lengths):
     lookups = [random_lookup([(9, 4)], [[n] * 3], weighted=i == 0) for i, n in enumerate(lengths)]
     terms = [lookup_term(backend, lookup) for lookup in lookups]
     for source in (term.source for term in terms):
-        source.call = dataclasses.replace(source.call, include_last_offset=False, plan=None)
+        source.call = dataclasses.replace(source.call, include_last_offset=False)
         if form == "no closing offset":
             source.offsets = source.offsets[:-1]
         else:
@@ -258,12 +260,10 @@ def test_tables_of_every_dtype_with_dense_and_sparse_gradients(backend, rule):
 
 def on_row_shard(term, first, end):
     """The same lookup, of which this rank holds only rows [first, end)."""
-    call = term.source.call
-    rows, width = call.layout.table_shapes
-    layout = call.layout._replace(table_shapes=[end - first, width], row_shards=[first, rows])
-    source = dataclasses.replace(
-        term.source, call=dataclasses.replace(call, layout=layout, plan=None)
-    )
+    options = term.source.options
+    rows, width = options.layout.table_shapes
+    layout = options.layout._replace(table_shapes=[end - first, width], row_shards=[first, rows])
+    source = dataclasses.replace(term.source, options=dataclasses.replace(options, layout=layout))
     return type(term)(source, {0: term.exact[0][first:end]}, {0: term.error[0][first:end]})
 
 
@@ -283,8 +283,8 @@ def test_a_gradient_that_is_not_finite_shows_in_its_own_norm_and_row(backend, va
     term.source.output_gradient[1] = 0
     term.source.output_gradient[1, width - 1] = value
     tables = [new_table(backend, Rule.SGD, weight, lr=1) for weight in lookup.weights]
-    for order in update.NORM_ORDERS:
-        norms = update.gradient_norms([term.source], [table.weight for table in tables], order)
+    for order in NORM_ORDERS:
+        norms = gradient_norms([term.source], [table.weight for table in tables], order)
         assert_equal(norms[0], abs(value))
         assert norms[1].isfinite()
     step(Rule.SGD, [term], tables)
@@ -349,6 +349,6 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(backend, rule, set_thre
         set_threads(threads)
         tables = copies_of(start)
         step(rule, terms, tables)
-        results.append((tables, update.gradient_norms([terms[0].source], lookup.weights, 2)))
+        results.append((tables, gradient_norms([terms[0].source], lookup.weights, 2)))
     assert_same_tables(results[0][0], results[1][0])
     assert results[0][1] == results[1][1]

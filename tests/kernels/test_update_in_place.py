@@ -15,16 +15,17 @@ from steps import (
     assert_same_tables,
     check_step,
     copies_of,
+    gradient_norms,
     lookup_term,
     new_table,
     step,
     tensor_term,
     tensors_of,
+    update_tables,
 )
 
 import dense_emb
-from dense_emb._ops import update
-from dense_emb._ops.update import Rule
+from dense_emb._core.rules import Rule
 from dense_emb._runtime import simulator
 
 ADAGRAD = Rule.ADAGRAD
@@ -105,9 +106,9 @@ REFUSALS = {
     "another table": (spoil("tables", lambda _: [2]), ValueError, "a gradient is for"),
     "another shape": (
         spoil(
-            "call",
-            lambda call: dataclasses.replace(
-                call, layout=call.layout._replace(table_shapes=[6, 4]), plan=None
+            "options",
+            lambda options: dataclasses.replace(
+                options, layout=options.layout._replace(table_shapes=[6, 4])
             ),
         ),
         ValueError,
@@ -186,7 +187,7 @@ def test_a_step_that_runs_out_of_memory_changes_no_table(backend, dtypes, hungry
     sources[hungry] = dataclasses.replace(source, indices=ids, offsets=None)
     before = copies_of(tables)
     with little_memory(backend.device), pytest.raises(RuntimeError, match=r"of memory|allocate"):
-        update.update_tables(ADAGRAD, sources, tables)
+        update_tables(ADAGRAD, sources, tables)
     assert_same_tables(tables, before)
     check_step(ADAGRAD, terms, tables)
 
@@ -220,7 +221,7 @@ def test_two_tables_in_one_memory_are_refused(backend, dtype):
 
 def test_only_three_norms_are_offered():
     with pytest.raises(ValueError, match="order is 3"):
-        update.gradient_norms([], [torch.ones(2, 2)], 3)
+        gradient_norms([], [torch.ones(2, 2)], 3)
 
 
 @pytest.mark.backends("cpu-baseline", "sim32", "gpu")
@@ -247,7 +248,7 @@ def test_neither_a_step_nor_a_norm_waits_for_the_device(backend, rule):
     terms.append(tensor_term(backend, torch.ones(5, 4).to_sparse(1)))
     simulator.simulate(backend.warp_width, counting=True, capturing=True)
     simulator.take_simulator_events()
-    update.gradient_norms([term.source for term in terms], [table.weight for table in tables], 2)
+    gradient_norms([term.source for term in terms], [table.weight for table in tables], 2)
     step(rule, terms, tables)
     names = [event.name for event in simulator.take_simulator_events()]
     assert names

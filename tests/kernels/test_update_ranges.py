@@ -5,10 +5,20 @@ import math
 import pytest
 import torch
 from lookups import assert_equal, from_bags
-from steps import RULE_NAMES, RULES, check_step, lookup_term, new_table, tensor_term
+from steps import (
+    NORM_ORDERS,
+    RULE_NAMES,
+    RULES,
+    check_step,
+    gradient_norms,
+    gradient_source,
+    lookup_term,
+    new_table,
+    tensor_term,
+    update_tables,
+)
 
-from dense_emb._ops import update
-from dense_emb._ops.update import Rule
+from dense_emb._core.rules import Rule
 
 # With both sides of where the kernels rescale, and of where a square leaves float32's range.
 EXPONENTS = [-149, -140, -127, -100, -76, -63, -45, -41, -40, 0, 39, 40, 60, 64, 100, 126]
@@ -28,8 +38,8 @@ def as_scale(backend, value):
 def check_scaled_norms(backend, gradients, scales):
     sources = [tensor_term(backend, gradient, t).source for t, gradient in enumerate(gradients)]
     weights = [gradient.to(backend.device) for gradient in gradients]
-    for order in update.NORM_ORDERS:
-        norms = update.gradient_norms(sources, weights, order, scales)
+    for order in NORM_ORDERS:
+        norms = gradient_norms(sources, weights, order, scales)
         for t, (norm, gradient) in enumerate(zip(norms, gradients, strict=True)):
             scale = 1 if scales is None or scales[t] is None else float(scales[t])
             exact = torch.linalg.vector_norm(gradient.double() * scale, order).to(gradient.dtype)
@@ -57,7 +67,7 @@ def test_the_norm_of_sizes_that_lie_side_by_side(backend, shape):
 def test_the_norm_of_a_huge_row_with_thousands_of_ids(backend):
     lookup = from_bags([[1] * 4096], [torch.ones(2, 4, device=backend.device)])
     term = lookup_term(backend, lookup, gradient=torch.full((1, 4), 2.0**115))
-    (norm,) = update.gradient_norms([term.source], lookup.weights, 2, [as_scale(backend, 2**-128)])
+    (norm,) = gradient_norms([term.source], lookup.weights, 2, [as_scale(backend, 2**-128)])
     assert_equal(norm, 1)
 
 
@@ -71,7 +81,7 @@ def test_tables_may_share_a_scale_or_have_none(backend):
 @pytest.mark.parametrize("exponent", [-1060, -600, 600, 1022])
 def test_the_norm_of_a_float64_gradient_whose_squares_are_out_of_range(exponent):
     gradient = torch.tensor([[0.75, 1.0]], dtype=torch.float64) * 2.0**exponent
-    (norm,) = update.gradient_norms([update.gradient_source(gradient, 0)], [gradient], 2)
+    (norm,) = gradient_norms([gradient_source(gradient, 0)], [gradient], 2)
     assert float(norm) == 1.25 * 2.0**exponent
 
 
@@ -80,9 +90,9 @@ def test_the_norm_of_a_float64_gradient_whose_squares_are_out_of_range(exponent)
 def test_a_value_that_is_not_finite_shows_among_extreme_ones(backend, value, exponent):
     gradient = around(exponent, (3, 40)).to(backend.device)
     gradient[1, 7] = value
-    sources, scales = [update.gradient_source(gradient, 0)], [as_scale(backend, 2.0**-200)]
-    for order in update.NORM_ORDERS:
-        assert_equal(update.gradient_norms(sources, [gradient], order, scales)[0], abs(value))
+    sources, scales = [gradient_source(gradient, 0)], [as_scale(backend, 2.0**-200)]
+    for order in NORM_ORDERS:
+        assert_equal(gradient_norms(sources, [gradient], order, scales)[0], abs(value))
 
 
 @pytest.mark.parametrize("width", [5, 300])
@@ -97,7 +107,7 @@ def test_a_step_applies_a_scale_of_any_size(backend, width):
         for scale in scales
     ]
     sources = [tensor_term(backend, gradient, t).source for t, gradient in enumerate(gradients)]
-    update.update_tables(Rule.SGD, sources, tables)
+    update_tables(Rule.SGD, sources, tables)
     for table, gradient, scale in zip(tables, gradients, scales, strict=True):
         exact = -gradient.double() * float(scale)
         torch.testing.assert_close(table.weight.cpu().double(), exact, rtol=EPS, atol=0)

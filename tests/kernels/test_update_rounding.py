@@ -7,8 +7,8 @@ import torch
 from lookups import HALF_DTYPES, assert_equal, same_bits
 from steps import new_table, step, tensor_term
 
+from dense_emb._core.rules import Rule
 from dense_emb._ops import fast_path
-from dense_emb._ops.update import Rule
 
 pytestmark = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from training import Model, Reference, Twin, assert_close, assert_same_parameters, is_lazy
 
 from dense_emb import optim
-from dense_emb.optim import _step
+from dense_emb._ops.update_tables import UpdatePlan
 
 pytestmark = pytest.mark.backends("cpu-baseline", "gpu")
 
@@ -24,13 +24,14 @@ def no_earlier_graphs():
 @pytest.fixture
 def source_counts(monkeypatch):
     """How many lookups each step has read."""
-    counts, update_tables = [], _step.update_tables
+    counts, run = [], UpdatePlan.run
 
-    def counting(rule, sources, tables):
-        counts.append(len(sources))
-        update_tables(rule, sources, tables)
+    def counting(plan, groups, sources, tensors):
+        if groups[0].lr > 0:  # and not an addition to a dense gradient
+            counts.append(len(sources))
+        run(plan, groups, sources, tensors)
 
-    monkeypatch.setattr(_step, "update_tables", counting)
+    monkeypatch.setattr(UpdatePlan, "run", counting)
     return counts
 
 

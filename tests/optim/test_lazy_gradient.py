@@ -15,6 +15,7 @@ from training import Model, Reference, Twin, assert_close, assert_same_parameter
 
 import dense_emb
 from dense_emb import compat, optim
+from dense_emb._ops.update_tables import UpdatePlan
 
 pytestmark = pytest.mark.backends("cpu-baseline", "sim32", "portable", "gpu")
 ON_KERNELS = pytest.mark.backends("cpu-baseline", "gpu")
@@ -31,7 +32,7 @@ def look_up(table, ids):
 
 
 def held_tensors(gradient):
-    return {t for backward, _, _ in gradient.deferred.terms for t in backward.tensors()}
+    return {t for backward, _, _ in gradient.deferred.terms for t in backward.tensors()} - {None}
 
 
 def held_bytes(*gradients):
@@ -334,7 +335,7 @@ def test_tables_scaled_one_by_one_between_passes_share_one_source(backend, monke
         model(*model.batch(seed)).backward()
         for table in model.bags.parameters():
             table.grad.mul_(0.5)
-    monkeypatch.setattr(optim._step, "update_tables", lambda _, given, __: sources.extend(given))
+    monkeypatch.setattr(UpdatePlan, "run", lambda *given: sources.extend(given[2]))
     optimizer.step()
     assert len(sources) == 2
 

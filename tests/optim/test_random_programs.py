@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import OPTIMIZERS, ROWS, Model, Reference, Twin, is_lazy
 
-from dense_emb._ops import deferred_sum
+from dense_emb._lazy import deferred_sum
 
 OPTIONS = {"lr": 0.05, "weight_decay": 0.01}
 

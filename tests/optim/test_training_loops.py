@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from training import Model, Reference, Twin, assert_close, assert_same_parameters, is_lazy
 
 from dense_emb import optim
-from dense_emb._ops import fast_path, general_path
-from dense_emb._ops.deferred_sum import DeferredSum
-from dense_emb._ops.sparse_rows import SparseRows
+from dense_emb._lazy.deferred_sum import DeferredSum
+from dense_emb._lazy.sparse_rows import SparseRows
+from dense_emb._ops.table_gradient import TABLE_GRADIENT
 
 pytestmark = pytest.mark.backends("cpu-baseline", "sim32", "portable", "gpu")
 
@@ -350,8 +350,8 @@ def counting_dense_gradients(monkeypatch):
         return lambda *arguments: calls.append(function) or function(*arguments)
 
     with monkeypatch.context() as patch:
-        for path in fast_path, general_path:
-            patch.setattr(path, "table_gradient", counting(path.table_gradient))
+        for path in "fast", "traced":
+            patch.setattr(TABLE_GRADIENT, path, counting(getattr(TABLE_GRADIENT, path)))
         patch.setattr(DeferredSum, "add_to", counting(DeferredSum.add_to))
         patch.setattr(SparseRows, "make_dense", counting(SparseRows.make_dense))
         yield calls

@@ -24,7 +24,11 @@ from torch.utils.checkpoint import checkpoint
 
 import dense_emb
 from dense_emb import _C, compat
-from dense_emb._ops import fast_path, torch_private
+from dense_emb._core import torch_private
+from dense_emb._ops import fast_path
+from dense_emb._ops.pool import POOL
+from dense_emb._ops.sample_weight_gradient import SAMPLE_WEIGHT_GRADIENT
+from dense_emb._ops.table_gradient import SPARSE_TABLE_GRADIENT, TABLE_GRADIENT
 
 pytestmark = pytest.mark.backends("cpu-baseline", "sim32", "gpu")
 
@@ -34,12 +38,12 @@ def fast_calls(monkeypatch):
     """The name of each operator that is called on the fast path."""
     calls = []
 
-    def record(name):
-        function = getattr(fast_path, name)
-        monkeypatch.setattr(fast_path, name, lambda *given: calls.append(name) or function(*given))
+    def record(operator, name):
+        fast = operator.fast
+        monkeypatch.setattr(operator, "fast", lambda *given: calls.append(name) or fast(*given))
 
-    for name in "pool", "table_gradient", "sparse_table_gradient", "sample_weight_gradient":
-        record(name)
+    for operator in POOL, TABLE_GRADIENT, SPARSE_TABLE_GRADIENT, SAMPLE_WEIGHT_GRADIENT:
+        record(operator, operator.overload.name().removeprefix("dense_emb::"))
     return calls
 
 
@@ -215,34 +219,8 @@ def test_both_paths_give_flat_tables_the_same_bits(
     assert len(fast_calls) == 2
 
 
-def test_a_layout_is_described_once(backend, monkeypatch):
-    plans, make = [], _C.Plan
-    monkeypatch.setattr(_C, "Plan", lambda *given: plans.append(given) or make(*given))
-    monkeypatch.setattr(fast_path, "_plans", {})
-    for batch in 1, 2, 3:
-        run(backend, random_lookup([(7, 4), (9, 3)], [[2] * batch] * 2, weighted=True))
-    assert len(plans) == 1
-
-
-def test_the_plan_cache_is_bounded_and_a_backward_outlives_it(backend, monkeypatch, ids, table):
-    monkeypatch.setattr(fast_path, "_MAX_CACHE_SIZE", 100)
-    output = summed(ids, table)
-    for rows in range(4, 50):
-        summed(ids, table.new_ones(rows, 1))
-    assert len(fast_path._plans) < 10
-    output.sum().backward()
-    assert_equal(table.grad, [[1], [3], [0]])
-
-
-def test_a_replaced_table_gets_another_plan(backend, ids):
-    bag = dense_emb.EmbeddingBag(2, 1, mode="sum", device=backend.device)
-    bag(ids)
-    bag.weight.data = backend.tensor([[1.0, 2], [3, 4], [5, 6]])
-    assert_equal(bag(ids + 1), [[8, 10], [10, 12]])
-
-
 def test_the_handle_of_a_dead_plan_is_refused(ids, table):
-    plan = _C.Plan([3, 1], [0], [0], [-1], [], [], False, False, 0, 0, False, True, "")
+    plan = _C.Plan([3, 1], [0], [0], [-1], [], [], False, False, 0, 0, 0, False, True, "")
     arguments = plan.handle, ids, None, None, [table]
     assert_equal(torch.ops.dense_emb.pool.planned(*arguments), [[11], [20]])
     del plan
@@ -289,7 +267,7 @@ with pytest.MonkeyPatch.context() as patch:
         owner, attribute = re.fullmatch(r"(.+)[:.](\\w+)", name).groups()
         patch.delattr(pkgutil.resolve_name(owner), attribute)
     import dense_emb.__main__
-assert len(dense_emb._ops.torch_private.missing) == {len(PRIVATE_NAMES)}
+assert len(dense_emb._core.torch_private.missing) == {len(PRIVATE_NAMES)}
 assert dense_emb.__main__.main() == 0
 bag = dense_emb.EmbeddingBag(3, 1, mode="sum")
 for module in bag, torch.compile(bag, backend="aot_eager", fullgraph=True):
@@ -300,11 +278,36 @@ assert bag.weight.grad.tolist() == [[2], [0], [2]]
     assert process.returncode == 0, process.stderr
 
 
-def test_private_names_of_torch_are_in_one_file():
-    package = Path(dense_emb.__file__).parent
-    private = re.compile(r"\btorch(\.\w+)*(\.| import )_(?!_)")
-    users = [file.name for file in package.rglob("*.py") if private.search(file.read_text())]
-    assert users == ["torch_private.py"]
+def test_the_package_imports_and_trains_under_a_torch_that_lacks_private_operators():
+    run_on_import = """
+import re, torch, torch._dynamo
+namespace = type(torch.ops.aten)
+find = namespace.__getattribute__
+
+def without_private_operators(self, name):
+    if self is torch.ops.aten and re.match("_(foreach|amp|to|unsafe|has)_", name):
+        raise AttributeError(name)
+    return find(self, name)
+
+namespace.__getattribute__, fallback = without_private_operators, namespace.__getattr__
+del namespace.__getattr__
+namespace.__getattr__ = lambda self, name: (
+    without_private_operators(self, name) if name[:1] == "_" else fallback(self, name)
+)
+import dense_emb
+del namespace.__getattribute__
+namespace.__getattr__ = fallback
+
+table = dense_emb.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False)
+optimizer = dense_emb.optim.SGD(table.parameters(), lr=1)
+(4 * table(torch.tensor([1]))).sum().backward()
+assert repr(table.weight.grad).startswith("LazyGradient")
+torch.nn.utils.clip_grad_norm_(table.parameters(), 2)
+optimizer.step()
+torch.testing.assert_close(table.weight.flatten(), torch.tensor([0.0, -2, 0]))
+"""
+    process = python("-c", run_on_import)
+    assert process.returncode == 0, process.stderr
 
 
 @pytest.mark.parametrize("flag", [None, 0, torch.tensor(False)], ids=str)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from models import ONE_OF_EACH_BACKEND, make_batch
 
-from dense_emb._ops.layout import MAX, MEAN, SUM, Layout
+from dense_emb._core.layout import MAX, MEAN, SUM, Layout
 
 COMMON = (
     "(Tensor indices, Tensor offsets, SymInt[] table_shapes, int[] feature_tables, "

@@ -1,5 +1,7 @@
 """What commit 56567af stored opens whole, and gives the results that it gave then."""
 
+import importlib
+
 import format_2
 import pytest
 import ranks
@@ -10,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import dense_emb
 from dense_emb import compat, optim
+from dense_emb._core import stored_names
 
 
 def load(file):
@@ -153,3 +156,15 @@ def resume_sharded_collections():
 def test_torchrecs_checkpoints_resume():
     pytest.importorskip("torchrec")
     ranks.run(2, resume_sharded_collections)
+
+
+def test_a_stored_batch_opens_under_weights_only():
+    with torch.serialization.safe_globals([dense_emb.Batch, dense_emb.Table]):
+        _, batch, table = torch.load(FOLDER / "pack.pt")
+    assert (type(batch), type(table)) == (dense_emb.Batch, dense_emb.Table)
+
+
+@pytest.mark.parametrize("stored", stored_names.MOVED)
+def test_each_stored_name_leads_to_its_class_or_function(stored):
+    module, _, name = f"dense_emb.{stored}".rpartition(".")
+    assert getattr(importlib.import_module(module), name).__name__ == name

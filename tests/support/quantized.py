@@ -7,9 +7,10 @@ import reference
 import torch
 from lookups import _assert_within_rounding, random_lookup
 
-from dense_emb._arguments import flatten_batch_sizes, mode_number, per_table
-from dense_emb._ops.layout import Layout
-from dense_emb._quantized.lookup import quantized_lookup
+from dense_emb._autograd import router
+from dense_emb._core.arguments import flatten_batch_sizes, mode_number, per_table
+from dense_emb._core.layout import Layout
+from dense_emb._ops.inputs import Inputs
 
 FACTORS = {8: struct.Struct("<ff"), 4: struct.Struct("<ee")}
 
@@ -69,15 +70,9 @@ def pool(lookup, tables, bits):
         spare_indices=lookup.spare_indices,
     )
     weights = lookup.per_sample_weights
-    return quantized_lookup(
-        lookup.indices.to(device),
-        lookup.offsets.to(device),
-        layout,
-        tables,
-        None if weights is None else weights.to(device),
-        bits=bits,
-        output_dtype=lookup.output_dtype or torch.float32,
-    )
+    weights = None if weights is None else weights.to(device)
+    inputs = Inputs(lookup.indices.to(device), lookup.offsets.to(device), weights)
+    return router.lookup(inputs, layout, tables, lookup.output_dtype, bits=bits)
 
 
 def assert_right(output, lookup, tables, bits):

@@ -9,20 +9,79 @@ import reference
 import torch
 from lookups import MODES, random_like, same_bits
 
-from dense_emb._ops import autograd, update
-from dense_emb._ops.call import Call
-from dense_emb._ops.layout import NO_PADDING, Layout
-from dense_emb._ops.update import Rule, TableUpdate, UpdateOptions
+from dense_emb._autograd.functions import Pool
+from dense_emb._core.layout import NO_PADDING, Layout
+from dense_emb._core.options import LookupOptions
+from dense_emb._core.rules import Rule, TableSettings, UpdateOptions
+from dense_emb._ops import gradient_norms as norms_operator
+from dense_emb._ops import sources as operator_sources
+from dense_emb._ops.inputs import Inputs
+from dense_emb._ops.sources import NO_TABLE
+from dense_emb._ops.update_tables import StepTensors, UpdatePlan
 
+NORM_ORDERS = 1, 2, math.inf
 RULES = list(Rule)
 RULE_NAMES = [rule.name.lower() for rule in Rule]
+
+
+@dataclasses.dataclass
+class Source:
+    """A `GradientSource`, with every part where a test can change it."""
+
+    options: LookupOptions
+    indices: torch.Tensor
+    offsets: torch.Tensor | None
+    sample_weights: torch.Tensor | None
+    output_gradient: torch.Tensor
+    max_indices: torch.Tensor | None
+    tables: list
+
+    def for_operator(self):
+        options, *inputs, gradient, max_indices, tables = vars(self).values()
+        backward = operator_sources.Backward(options, Inputs(*inputs), gradient, max_indices)
+        return operator_sources.GradientSource(backward, tables)
+
+
+@dataclasses.dataclass
+class TableUpdate:
+    """All that a step takes for one table."""
+
+    weight: torch.Tensor
+    state: list
+    step: torch.Tensor
+    options: UpdateOptions
+    seed: int = 0
+    gradient_scale: torch.Tensor | None = None
+    first_row: int = 0
+    first_column: int = 0
+
+
+def gradient_source(gradient, table):
+    backward, tables = operator_sources.gradient_source(gradient, table)
+    return Source(backward.options, *backward.tensors(), tables)
+
+
+@torch.no_grad()
+def update_tables(rule, sources, tables):
+    settings = [TableSettings(n, t.seed, t.first_row, t.first_column) for n, t in enumerate(tables)]
+    names = "weight", "step", "gradient_scale", "options"
+    weights, steps, scales, options = ([getattr(t, name) for t in tables] for name in names)
+    state = [list(column) for column in zip(*[table.state for table in tables], strict=False)]
+    sources = [source.for_operator() for source in sources]
+    UpdatePlan(rule, settings, weights).run(
+        options, sources, StepTensors(weights, steps, scales, state)
+    )
+
+
+def gradient_norms(sources, *arguments):
+    return norms_operator.gradient_norms([source.for_operator() for source in sources], *arguments)
 
 
 @dataclasses.dataclass
 class Term:
     """A source, and for each table of the step that it concerns, what the reference needs."""
 
-    source: update.GradientSource
+    source: Source
     exact: dict  # the float64 gradient
     error: dict  # how far a float32 sum may be from it, in units of one rounding
 
@@ -48,17 +107,17 @@ def lookup_term(backend, lookup, tables=None, gradient=None, gradient_layout=lay
         lookup.spare_indices,
     )
     dtype = lookup.weights[0].dtype
-    call = Call(layout, dtype, lookup.output_dtype or dtype)
+    options = LookupOptions(layout, dtype, lookup.output_dtype or dtype)
     placed = lookup.on(backend.device)
     inputs = placed.indices, placed.offsets, placed.per_sample_weights
     with torch.no_grad():
-        output, max_indices = autograd.Differentiable.pool(call, *inputs, placed.weights)
+        output, max_indices = Pool.run(options, Inputs(*inputs), *placed.weights)
     gradient = random_like(output) if gradient is None else torch.as_tensor(gradient).to(output)
     gradient = gradient_layout(gradient)
     exact, magnitudes, counts = (r.table_gradients for r in reference.results(lookup, gradient))
-    own = {table: n for n, table in enumerate(tables) if table != update.NO_TABLE}
+    own = {table: n for n, table in enumerate(tables) if table != NO_TABLE}
     return Term(
-        update.GradientSource(call, *inputs, max_indices, gradient, tables),
+        Source(options, *inputs, gradient, max_indices, tables),
         {table: exact[n] for table, n in own.items()},
         {table: (counts[n] + 5) * magnitudes[n] for table, n in own.items()},
     )
@@ -72,7 +131,7 @@ def tensor_term(backend, gradient, table=0):
         rows = gradient._indices()[0]
         error = torch.zeros_like(exact).index_add(0, rows, gradient._values().double().abs())
         error *= len(rows)
-    source = update.gradient_source(gradient.to(backend.device), table)
+    source = gradient_source(gradient.to(backend.device), table)
     return Term(source, {table: exact}, {table: error})
 
 
@@ -114,7 +173,7 @@ def assert_same_tables(actual, expected):
 
 
 def step(rule, terms, tables):
-    update.update_tables(rule, [term.source for term in terms], tables)
+    update_tables(rule, [term.source for term in terms], tables)
 
 
 def summed(terms, number, weight):
@@ -185,8 +244,8 @@ def check_step(rule, terms, tables):
 
 
 def check_norms(terms, weights):
-    for order in update.NORM_ORDERS:
-        norms = update.gradient_norms([term.source for term in terms], weights, order)
+    for order in NORM_ORDERS:
+        norms = gradient_norms([term.source for term in terms], weights, order)
         for number, (norm, weight) in enumerate(zip(norms, weights, strict=True)):
             dtype = torch.promote_types(weight.dtype, torch.float32)
             assert (norm.shape, norm.dtype, norm.device) == ((), dtype, weight.device)

@@ -1,1 +1,1 @@
-"""From a lookup to the operators. `lookup.py` is the way in."""
+"""The operators, below autograd. Each has one file, which `operator.py` describes."""

@@ -5,79 +5,15 @@ It draws the same random bits as the kernels. Like `portable.py`, it waits for t
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from dense_emb._dtypes import sum_dtype
-from dense_emb._ops import portable
-from dense_emb._ops.call import explicit_inputs
-from dense_emb._ops.rules import Rule, TableUpdate
-from dense_emb._ops.sources import NO_TABLE, GradientSource
+from dense_emb._core.rules import Rule, TableSettings, UpdateOptions
 
 _LOW_32 = 0xFFFFFFFF
 _Bits = TypeVar("_Bits", int, Tensor)
-
-
-def sum_sources(
-    sources: Sequence[GradientSource], weights: Sequence[Tensor]
-) -> list[tuple[Tensor, Tensor]]:
-    """For each table, the rows in use and their gradients."""
-    dtype = sum_dtype(weights[0].dtype)
-    all_rows = [[weight.new_empty([0], dtype=torch.int64)] for weight in weights]
-    all_terms = [[weight.new_empty([0, weight.size(1)], dtype=dtype)] for weight in weights]
-    for source in sources:
-        ids, offsets, sample_weights = explicit_inputs(
-            source.indices, source.offsets, source.sample_weights, source.call.include_last_offset
-        )
-        wanted = [n for n, table in enumerate(source.tables) if table != NO_TABLE]
-        for number in wanted:
-            _check_shape(source, number, weights[source.tables[number]])
-        found = portable.sparse_table_gradient(
-            ids,
-            offsets,
-            source.call.layout,
-            source.output_gradient,
-            sample_weights,
-            ids if source.max_indices is None else source.max_indices,  # only MAX reads them
-            wanted,
-            dtype,
-        )
-        for number, rows, terms in zip(wanted, *found, strict=True):
-            if len(rows) > 0:
-                all_rows[source.tables[number]].append(rows)
-                all_terms[source.tables[number]].append(terms)
-    return [_sum_by_row(*parts) for parts in zip(all_rows, all_terms, strict=True)]
-
-
-def _check_shape(source: GradientSource, number: int, weight: Tensor) -> None:
-    shape = source.call.layout.table_shape(number)
-    if list(weight.shape) != shape and (weight.numel() > 0 or shape[0] > 0):
-        raise ValueError(
-            f"weights[{source.tables[number]}] has shape {list(weight.shape)}, but its gradient "
-            f"has {shape}"
-        )
-
-
-def _sum_by_row(rows: list[Tensor], terms: list[Tensor]) -> tuple[Tensor, Tensor]:
-    used = torch.cat(rows).unique()
-    sums = terms[0].new_zeros([len(used), terms[0].size(1)])
-    for some_rows, some_terms in zip(rows[1:], terms[1:], strict=True):
-        sums.index_add_(0, torch.searchsorted(used, some_rows), some_terms)
-    return used, sums
-
-
-def norm(gradient: Tensor, order: float, scale: Tensor | None) -> Tensor:
-    """The gradient is brought near 1 first, and Python's floats take its norm back."""
-    value, factors = 0.0, (1.0, 1.0)
-    if gradient.numel() > 0:
-        _, exponent = math.frexp(float(gradient.abs().max()))
-        factors = 2.0 ** (exponent // 2), 2.0 ** (exponent - exponent // 2)
-        sizes = gradient.abs() / factors[0] / factors[1]
-        value = float(sizes.max() if order == math.inf else sizes.pow(order).sum() ** (1 / order))
-    value = value * factors[0] * (1 if scale is None else abs(float(scale))) * factors[1]
-    return torch.tensor(value, dtype=gradient.dtype, device="cpu").to(gradient.device)
 
 
 def _scaled(gradient: Tensor, scale: float) -> Tensor:
@@ -111,13 +47,13 @@ def check_writable(targets: Sequence[Tensor]) -> None:
         )
 
 
-def new_rows(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> NewRows:
-    options = table.options
-    stored = table.weight.detach()  # another thread may replace its memory
-    step, lr = int(table.step) + 1, float(options.lr)
+def new_rows(rule: Rule, options: UpdateOptions, settings: TableSettings, *table: Any) -> NewRows:
+    (rows, gradient), scale, counter, weight, *stored_state = table
+    stored = weight.detach()  # another thread may replace its memory
+    step, lr = int(counter) + 1, float(options.lr)
     step_size = lr / (1 + (step - 1) * options.lr_decay)
-    if table.gradient_scale is not None:
-        gradient = _scaled(gradient, float(table.gradient_scale))
+    if scale is not None:
+        gradient = _scaled(gradient, float(scale))
     is_used = (gradient != 0).any(dim=1)
     rows, gradient = rows[is_used], gradient[is_used]
 
@@ -127,7 +63,7 @@ def new_rows(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> 
     elif options.weight_decay != 0:
         gradient = gradient + options.weight_decay * weight
 
-    direction, state = gradient, [tensor[rows] for tensor in table.state]
+    direction, state = gradient, [tensor[rows] for tensor in stored_state]
     if rule == Rule.ADAGRAD:
         state[0] += gradient * gradient
         direction = gradient / (state[0].sqrt() + options.eps)
@@ -145,8 +81,10 @@ def new_rows(rule: Rule, table: TableUpdate, rows: Tensor, gradient: Tensor) -> 
 
     dtype = stored.dtype
     if options.stochastic_rounding and dtype.itemsize == 2:
-        weight = _round_stochastically(weight, dtype, _random_bits(table, step, rows))
-    return NewRows(table.step, rows, [stored, *table.state], [weight.to(dtype), *state])
+        weight = _round_stochastically(
+            weight, dtype, _random_bits(settings, step, rows, weight.size(1))
+        )
+    return NewRows(counter, rows, [stored, *stored_state], [weight.to(dtype), *state])
 
 
 def _mix_bits(bits: _Bits) -> _Bits:
@@ -156,12 +94,12 @@ def _mix_bits(bits: _Bits) -> _Bits:
     return bits ^ bits >> 16
 
 
-def _random_bits(table: TableUpdate, step: int, rows: Tensor) -> Tensor:
+def _random_bits(table: TableSettings, step: int, rows: Tensor, width: int) -> Tensor:
     """32 bits for each element of `rows`, in int64, since torch has few operators for uint32."""
     seed_key = _mix_bits(_mix_bits(table.seed >> 32) + table.seed)
     step_key = _mix_bits(seed_key ^ _mix_bits(step))
     row_keys = _mix_bits(_mix_bits(rows + table.first_row) ^ step_key)
-    columns = torch.arange(table.weight.size(1), device=rows.device) + table.first_column
+    columns = torch.arange(width, device=rows.device) + table.first_column
     return _mix_bits(row_keys[:, None] + columns * 0x9E3779B9)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from dense_emb._dtypes import round_once
+from dense_emb._core.dtypes import round_once
 
 _Map = Callable[[Any], Tensor]
 

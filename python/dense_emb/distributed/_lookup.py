@@ -4,20 +4,22 @@ Row shards give partial sums, which are all-reduced. Column shards give some col
 all-gathered. A replicated table gives every rank its output already.
 """
 
-import itertools
+import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from dense_emb._arguments import table_shapes
-from dense_emb._dtypes import FLOAT_DTYPES, sum_dtype
-from dense_emb._ops.layout import Layout, block_shapes
-from dense_emb._ops.lookup import lookup
-from dense_emb._ops.marks import share_lazy_mark
+from dense_emb._autograd.router import lookup
+from dense_emb._core.arguments import table_shapes
+from dense_emb._core.dtypes import FLOAT_DTYPES, sum_dtype
+from dense_emb._core.layout import Layout, block_shapes
+from dense_emb._lazy.marks import share_lazy_mark
+from dense_emb._modules.ids import feature_of_each_id
+from dense_emb._ops.inputs import Inputs
 from dense_emb.distributed._collectives import (
     all_gather,
     all_reduce,
@@ -55,16 +57,14 @@ class ShardedLookup:
 
     def __call__(
         self,
-        indices: Tensor,
-        offsets: Tensor,
+        inputs: Inputs,
         layout: Layout,
         weights: list[Tensor],
-        sample_weights: Tensor | None,
-        *,
         output_dtype: torch.dtype | None,
         sparse: bool,
-        feature_names: str,
+        names: str,
     ) -> Tensor:
+        indices, offsets, sample_weights = inputs
         refuse_sparse(sparse)
         placements = [self._placement(weight) for weight in weights]
         by_feature = [placements[table] for table in layout.feature_tables]
@@ -80,17 +80,13 @@ class ShardedLookup:
         shards, local_layout = self._local_tables(weights, placements, layout)
         # Partial sums travel unrounded. A bad output_dtype goes on to `lookup`, which names it.
         partial = ROWS in by_feature and output_dtype in FLOAT_DTYPES
-        local = lookup(
-            indices,
-            offsets,
-            local_layout,
-            shards,
-            sample_weights,
-            output_dtype=unrounded if partial else output_dtype,
-            feature_names=feature_names,
+        inputs, dtype = (
+            Inputs(indices, offsets, sample_weights),
+            unrounded if partial else output_dtype,
         )
+        local = lookup(inputs, local_layout, shards, dtype, feature_names=names)
         if self.mesh.size() > 1 and not local.is_meta:
-            batch = indices, offsets, sample_weights, layout.batch_sizes
+            batch = inputs, layout.batch_sizes
             if torch.compiler.is_compiling():
                 local = local * compare_batches(*batch, self.mesh, wait=False)
             else:  # a loader that splits the data by rank shows at once, so the first call waits
@@ -199,15 +195,12 @@ def _blocks(layout: Layout, by_feature: list[Placement]) -> list[_Block]:
 
 
 def _reads_replicated_table(
-    ids: int, offsets: Tensor, layout: Layout, by_feature: list[Placement]
+    ids: int, offsets: Any, layout: Layout, by_feature: list[Placement]
 ) -> Tensor:
     """`[ids]`: whether each id's table is replicated."""
-    features = len(by_feature)
-    sizes = layout.batch_sizes or [(offsets.numel() - 1) // features] * features
-    first_bags = [0, *itertools.accumulate(sizes)][:: len(sizes) // features]
-    whole = [feature for feature in range(features) if by_feature[feature] == REPLICATED]
-    bags = [first_bags[feature + end] for feature in whole for end in (0, 1)]
-    # Slices cannot fail, so offsets of the wrong shape reach `lookup`, which explains.
-    begins_and_ends = torch.cat([offsets.flatten()[bag : bag + 1] for bag in bags]).long()
-    positions = torch.arange(ids, device=offsets.device)
-    return torch.searchsorted(begins_and_ends, positions, right=True) % 2 == 1
+    # Offsets of the wrong shape go on to `lookup`, which explains.
+    features = feature_of_each_id(
+        ids, offsets.flatten().long(), len(by_feature), layout.batch_sizes
+    )
+    whole = [features == f for f, placement in enumerate(by_feature) if placement == REPLICATED]
+    return functools.reduce(torch.logical_or, whole)

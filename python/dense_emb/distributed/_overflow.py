@@ -7,18 +7,16 @@ replicated table, only the rank that holds the overflowing rows would skip the s
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dense_emb._ops.torch_private import dtensor_handlers
+from dense_emb._core.torch_private import UNSCALE, dtensor_handlers
 
 
 @functools.cache
 def check_each_placement() -> None:
     """Has torch check the gradients of each placement by themselves, and plain ones too."""
-    unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-    original = dtensor_handlers()[unscale]
+    original = dtensor_handlers()[UNSCALE]
 
     def handler(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         alike: dict[Any, list[Tensor]] = {}
@@ -30,4 +28,4 @@ def check_each_placement() -> None:
         for gradients in alike.values():
             original(op, (gradients, *args[1:]), kwargs)
 
-    dtensor_handlers()[unscale] = handler
+    dtensor_handlers()[UNSCALE] = handler

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from dense_emb._ops.torch_private import assert_on_device
+from dense_emb._core.torch_private import assert_on_device
 from dense_emb.distributed._collectives import all_gather
 
 _PARTS = "batch sizes", "offsets", "indices", "per_sample_weights"
@@ -24,20 +24,13 @@ _TOLERANCE = 1 / 16  # of the largest of them: the layers above may round differ
 _ODD_NUMBERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 
 
-def compare_batches(
-    indices: Tensor,
-    offsets: Tensor,
-    sample_weights: Tensor | None,
-    batch_sizes: list[int],
-    mesh: DeviceMesh,
-    *,
-    wait: bool,
-) -> Tensor:
+def compare_batches(inputs: Any, batch_sizes: list[int], mesh: DeviceMesh, *, wait: bool) -> Tensor:
     """Returns a 1, which a compiled graph must use. Precondition: a lookup took the batch.
 
     Args:
         wait: whether the host may wait for a GPU. If not, a difference is a device-side assertion.
     """
+    indices, offsets, sample_weights = inputs
     weights = None if sample_weights is None else sample_weights.detach()
     return _require_equal(
         all_gather(_checksums(indices, offsets, weights, batch_sizes), mesh), wait

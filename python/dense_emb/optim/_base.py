@@ -8,30 +8,27 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from dense_emb._dtypes import FLOAT_DTYPES
-from dense_emb._ops import marks
-from dense_emb._ops.dense_warning import DenseWatch
-from dense_emb._ops.lazy_gradient import LazyGradient
-from dense_emb._ops.torch_private import is_in_fsdp_flat_parameter, never_compiled
-from dense_emb._ops.update import Rule, TableUpdate
-from dense_emb.optim import _seeds, _shards
+from dense_emb._core.dtypes import FLOAT_DTYPES
+from dense_emb._core.rules import Rule, needs_whole_rows
+from dense_emb._core.torch_private import is_in_fsdp_flat_parameter, never_compiled
+from dense_emb._lazy import marks
+from dense_emb._lazy.dense_warning import DenseWatch
+from dense_emb._tables.rows import TableRows
+from dense_emb.optim import _seeds
 from dense_emb.optim._flattening import FlatteningCheck
-from dense_emb.optim._options import check_options, read_options
+from dense_emb.optim._options import Group, check_options, read_lr, read_options
 from dense_emb.optim._state import State, fits, fitted_state, is_unused, new_state, saved_state
-from dense_emb.optim._step import Step
-
-_NOT_DTENSOR = (LazyGradient, Tensor)
-
-Group = dict[str, Any]
+from dense_emb.optim._step import StepPlan, describe
 
 
 class RowOptimizer(torch.optim.Optimizer):
     """Applies `_rule` to the rows whose gradient is not all zeros."""
 
     _rule: ClassVar[Rule]
-    _state_names: ClassVar[tuple[str, ...]] = ()  # beside `step`, in the order of TableUpdate.state
+    _state_names: ClassVar[tuple[str, ...]] = ()  # beside `step`, in the kernels' order
     # Options of torch's optimizer of the same name that we lack, and the values that turn them off.
     _torch_options: ClassVar[Mapping[str, Any]] = MappingProxyType({"maximize": False})
+    _plan: StepPlan | None = None
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         check_options(defaults, defaults, self._torch_options)
@@ -65,7 +62,7 @@ class RowOptimizer(torch.optim.Optimizer):
         check_options(group, self.defaults, self._torch_options)
         _check_parameters(parameters)
         for parameter in parameters:
-            _shards.check_rule(self._rule, parameter, group["weight_decay"])
+            self._check_columns(parameter, group)
         self.state.update({p: self._new_state(p, group) for p in parameters if _is_trained(p)})
         self.param_groups.append(group)
         self._flattening.add(parameters)
@@ -88,14 +85,24 @@ class RowOptimizer(torch.optim.Optimizer):
         with torch.no_grad():
             if self._unstepped:
                 self._prepare_first_step()
+            parameters = self._parameters()
+            gradients = [parameter.grad for parameter in parameters]
+            plan = self._plan_for(parameters, gradients)
+            states = list(map(self.state.get, plan.parameters))
             # The operator checks the state anyway, and a look of our own would slow a small step.
             try:
-                self._update(trust_state=True)
-                return loss
+                made_dense = plan.run(gradients, states, self._state_names)
             except Exception:
-                if self._has_fitting_state():
+                if not (fitted := self._fitted_states()):
                     raise
-            self._update(trust_state=False)
+                states = [fitted.get(p) or self.state[p] for p in plan.parameters]
+                plan = self._plan_for(parameters, gradients)  # a seed may have moved on
+                made_dense = plan.run(gradients, states, self._state_names)
+                for parameter, state in fitted.items():
+                    self.state.setdefault(parameter, {}).update(state)
+                for group in self.param_groups:
+                    _seeds.leave_on_tables(group)
+        self._dense_watch.warn(made_dense)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -123,58 +130,60 @@ class RowOptimizer(torch.optim.Optimizer):
             _seeds.leave_on_tables(group)
         self._unstepped.clear()
 
-    def _update(self, *, trust_state: bool) -> None:
-        step, names = Step(self._rule), self._state_names
-        fresh_states: dict[Tensor, State] = {}
-        counters = []
-        marks_are_stale = False
-        made_dense: list[Tensor] = []
-        place = 0
-        for group in self.param_groups:
-            options = read_options(group, self.defaults, self._torch_options)
-            seed = first_seed = int(group["seed"])
-            for parameter in group["params"]:
-                place += 1 << 32  # above the seed's bits; a resumed run relies on this
-                gradient = parameter.grad
-                if gradient is None:
-                    continue
-                state = self.state.get(parameter)
-                trusted = trust_state and parameter.ndim == 2 and type(gradient) in _NOT_DTENSOR
-                if not trusted:
-                    self._flattening.check(
-                        self._rule, parameter, options.weight_decay, self.param_groups
-                    )
-                if not state and not fresh_states:
-                    self._drop_replaced_state()
-                if not state and marks.last_seed(parameter) == first_seed:  # the state was cleared
-                    _seeds.move_on(group)
-                    _seeds.leave_on_tables(group)
-                    seed = int(group["seed"])
-                if not (state and (trusted or (trust_state and self._fits(state, parameter)))):
-                    state = fresh_states[parameter] = self._fresh_state(parameter, group, state)
-                tensors = list(map(state.__getitem__, names))
-                update = TableUpdate(parameter, tensors, state["step"], options, seed + place)
-                counters.append(id(update.step))
-                if _shards.is_sharded(parameter):
-                    _shards.check_rule(self._rule, parameter, options.weight_decay)
-                    gradient = _shards.local_gradient(parameter, gradient)
-                    was_lazy = all([step.add(*s) for s in _shards.local_updates(update, gradient)])
-                else:
-                    was_lazy = step.add(update, gradient)
-                if was_lazy != group["lazy"]:
-                    marks_are_stale |= marks.is_marked_lazy(parameter) != group["lazy"]
-                    if not was_lazy:
-                        made_dense.append(gradient)
-        if len(set(counters)) < len(counters):
-            raise ValueError("two parameters share their step")
-        self._dense_watch.warn(made_dense)
-        step.run()
-        for parameter, state in fresh_states.items():
-            self.state.setdefault(parameter, {}).update(state)
-        for group in self.param_groups if fresh_states else ():
-            _seeds.leave_on_tables(group)
-        if marks_are_stale:  # a parameter was replaced, or `lazy` changed
-            self._mark_tables()
+    def _plan_for(self, parameters: list[Tensor], gradients: list[Any]) -> StepPlan:
+        """The last step's plan, with today's rates, if nothing else has changed."""
+        groups, plan = self.param_groups, self._plan
+        names = [name for name in (*self.defaults, *self._torch_options) if name != "lr"]
+        settings = [(len(group["params"]), *map(group.get, names)) for group in groups]
+        description = settings, describe(parameters, gradients)
+        if plan is not None and plan.description == description:
+            for options, group in zip(plan.options, groups, strict=True):
+                options.lr = read_lr(group["lr"])
+            return plan
+        all_options = [read_options(group, self.defaults, self._torch_options) for group in groups]
+        trained = self._with_gradients()
+        for parameter, group in trained:
+            self._check_columns(parameter, group)
+            self._flattening.check(self._rule, parameter, group["weight_decay"], groups)
+        if any([marks.is_marked_lazy(p) != group["lazy"] for p, group in trained]):
+            self._mark_tables()  # a parameter was replaced, or `lazy` changed
+        plan = StepPlan(self._rule, groups, all_options, description)
+        # An option that can change in place, such as a list of betas, is read at every step.
+        self._plan = plan if all(map(_is_immutable, settings)) else None
+        return plan
+
+    def _check_columns(self, parameter: Tensor, group: Group) -> None:
+        """Every rank decides alike, whatever it holds."""
+        what = needs_whole_rows(self._rule, group["weight_decay"])
+        if what and TableRows(parameter).is_column_sharded:
+            raise ValueError(
+                f"a parameter is sharded by columns, but {what} needs whole rows. Shard it by "
+                "rows, or use SGD or Adagrad without weight_decay"
+            )
+
+    def _fitted_states(self) -> dict[Tensor, State]:
+        """For each parameter whose state a step cannot take as it is. Nothing is stored yet."""
+        fitted, steps = {}, set()
+        for parameter, group in self._with_gradients():
+            if parameter.grad.shape != parameter.shape:
+                raise ValueError(
+                    f"a parameter has shape {list(parameter.shape)}, but its gradient has "
+                    f"{list(parameter.grad.shape)}. Call zero_grad after changing its shape"
+                )
+            state = self.state.get(parameter)
+            if not state and TableRows(parameter).last_seed == int(group["seed"]):  # it was cleared
+                _seeds.move_on(group)
+                _seeds.leave_on_tables(group)
+            # A wrapper may give all parameters one `step`.
+            if not state or not self._fits(state, parameter) or id(state["step"]) in steps:
+                fitted[parameter] = self._fresh_state(parameter, group, state)
+            steps.add(id((state or {}).get("step")))
+        if not all(map(self.state.get, fitted)):
+            self._drop_replaced_state()
+        return fitted
+
+    def _with_gradients(self) -> list[tuple[Any, Group]]:
+        return [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -190,12 +199,6 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _is_unused(self, state: State, group: Group) -> bool:
         return is_unused(self._state_names, state, self._first_value(group))
-
-    def _has_fitting_state(self) -> bool:
-        """Whether a step takes all the state as it is. A wrapper may give all one `step`."""
-        states = [(self.state.get(p), p) for p in self._parameters() if p.grad is not None]
-        steps = [id(state.get("step")) for state, _ in states if state]
-        return len(set(steps)) == len(steps) and all(self._fits(s, p) for s, p in states if s)
 
     def _fresh_state(self, parameter: Tensor, group: Group, old: State | None) -> State:
         """Until its first step a parameter may change in any way, as torch's SparseAdam allows."""
@@ -214,6 +217,7 @@ class RowOptimizer(torch.optim.Optimizer):
             if not self.state[parameter].get("step"):
                 del self.state[parameter]
         if replaced:
+            self._plan = None
             self._mark_tables()
 
     def _absent_parameters(self) -> set[Tensor]:
@@ -308,6 +312,12 @@ def _check_parameters(parameters: list[Tensor]) -> None:
                 f"a parameter is {parameter.dtype} and {parameter.layout}, but must be a dense "
                 "tensor of torch.float32, float16, bfloat16 or float64"
             )
+
+
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return value is None or isinstance(value, int | float)
 
 
 def _is_trained(parameter: Tensor) -> bool:

@@ -5,11 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from dense_emb._initialization import is_dtensor
-from dense_emb._ops.marks import flat_table_shapes
-from dense_emb._ops.torch_private import is_in_fsdp_flat_parameter
-from dense_emb._ops.update import Rule
-from dense_emb.optim._shards import needs_whole_rows
+from dense_emb._core.rules import Rule, needs_whole_rows
+from dense_emb._core.torch_private import is_in_fsdp_flat_parameter
+from dense_emb._tables.rows import TableRows, is_dtensor
 
 Groups = list[dict[str, Any]]
 
@@ -45,8 +43,8 @@ class FlatteningCheck:
             # With NO_SHARD and use_orig_params, all that share the buffer keep their shapes.
             memory = parameter.untyped_storage()
             return not any(p.ndim > 1 and p.untyped_storage() is memory for p in held)
-        if flat_table_shapes(parameter):
-            return is_dtensor(type(parameter))
+        if TableRows(parameter).flat_shapes:
+            return is_dtensor(parameter)
         if parameter in self._given_without_rows:
             return False
         if sum(map(_has_rows, held)) < self._given_with_rows:
@@ -57,4 +55,4 @@ class FlatteningCheck:
 
 def _has_rows(parameter: Tensor) -> bool:
     shape = getattr(parameter, "ds_shape", parameter.shape)  # DeepSpeed's `zero.Init` empties it
-    return len(shape) > 1 or flat_table_shapes(parameter) is not None
+    return len(shape) > 1 or TableRows(parameter).flat_shapes is not None

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from dense_emb._ops.update import Rule
+from dense_emb._core.rules import Rule
 from dense_emb.optim._base import RowOptimizer
 
 

@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from dense_emb._arguments import as_flag, as_int
-from dense_emb._ops.update import UpdateOptions
+from dense_emb._core.arguments import as_flag, as_int
+from dense_emb._core.rules import UpdateOptions
+
+Group = dict[str, Any]
 
 
 def read_options(
-    group: dict[str, Any], defaults: Mapping[str, Any], torch_options: Mapping[str, Any]
+    group: Group, defaults: Mapping[str, Any], torch_options: Mapping[str, Any]
 ) -> UpdateOptions:
     """`torch_options` are those that we lack, each with the value that turns it off.
 
@@ -21,13 +23,8 @@ def read_options(
     for name, off in torch_options.items():
         if group.get(name, off) != off:
             raise ValueError(f"{name} is {group[name]!r}, but dense_emb.optim has no such option")
-    lr = group["lr"]
-    if isinstance(lr, Tensor) and lr.numel() != 1:
-        raise ValueError(f"lr has shape {list(lr.shape)}, but must be one number")
-    if not isinstance(lr, Tensor) or lr.is_cpu:  # reading any other would wait for its device
-        lr = _amount(lr, "lr")
     options = UpdateOptions(
-        lr=lr,
+        lr=read_lr(group["lr"]),
         weight_decay=_amount(group["weight_decay"], "weight_decay"),
         decoupled_weight_decay=as_flag(group["decoupled_weight_decay"], "decoupled_weight_decay"),
         stochastic_rounding=as_flag(group["stochastic_rounding"], "stochastic_rounding"),
@@ -41,8 +38,15 @@ def read_options(
     return options
 
 
+def read_lr(lr: Any) -> float | Tensor:
+    if isinstance(lr, Tensor) and lr.numel() != 1:
+        raise ValueError(f"lr has shape {list(lr.shape)}, but must be one number")
+    # Reading one on a GPU would wait for it.
+    return lr if isinstance(lr, Tensor) and not lr.is_cpu else _amount(lr, "lr")
+
+
 def check_options(
-    group: dict[str, Any], defaults: Mapping[str, Any], torch_options: Mapping[str, Any]
+    group: Group, defaults: Mapping[str, Any], torch_options: Mapping[str, Any]
 ) -> None:
     """`read_options`, and the options that the kernels do not read."""
     read_options(group, defaults, torch_options)

@@ -6,16 +6,15 @@ holds a group's seed, so a loaded optimizer keeps its bits.
 """
 
 import random
-from typing import Any
 
-from dense_emb._ops.marks import last_seed, mark_seed
-
-Group = dict[str, Any]
+from dense_emb._tables.rows import TableRows
+from dense_emb.optim._options import Group
 
 
 def latest(group: Group) -> int | None:
     """One seed that has rounded tables of `group`, if any has."""
-    return max((seed for p in group["params"] if (seed := last_seed(p)) is not None), default=None)
+    seeds = [TableRows(parameter).last_seed for parameter in group["params"]]
+    return max([seed for seed in seeds if seed is not None], default=None)
 
 
 def move_on(group: Group) -> None:
@@ -26,4 +25,4 @@ def move_on(group: Group) -> None:
 def leave_on_tables(group: Group) -> None:
     for parameter in group["params"]:
         if group["stochastic_rounding"] and parameter.itemsize == 2 and parameter.requires_grad:
-            mark_seed(parameter, int(group["seed"]))
+            TableRows(parameter).mark_seed(int(group["seed"]))

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dense_emb._dtypes import sum_dtype
-from dense_emb._initialization import is_dtensor
-from dense_emb._ops.marks import flat_table_shapes
-from dense_emb._ops.update import Rule
+from dense_emb._core.dtypes import sum_dtype
+from dense_emb._core.rules import Rule
 from dense_emb._runtime.memory import prefer_huge_pages
-from dense_emb.optim import _shards
+from dense_emb._tables.rows import TableRows, is_dtensor, local_tensor
 
 State = dict[str, Any]
 
@@ -20,17 +18,20 @@ State = dict[str, Any]
 def state_shape(rule: Rule, parameter: Tensor) -> tuple[int, ...]:
     if rule != Rule.ROWWISE_ADAGRAD:
         return parameter.shape
-    shapes = flat_table_shapes(parameter)
+    shapes = TableRows(parameter).flat_shapes
     return (math.prod(parameter.shape[:1]) if shapes is None else sum(shapes[::2]),)
 
 
 @torch.inference_mode(False)  # a checkpoint may be taken under it
-def new_state(rule: Rule, names: Sequence[str], parameter: Tensor, value: float) -> State:
+def new_state(rule: Rule, names: Sequence[str], parameter: Any, value: float) -> State:
     shape, dtype = state_shape(rule, parameter), sum_dtype(parameter.dtype)
     state = {"step": torch.zeros((), dtype=torch.int64, device=parameter.device)}
     for name in names:
-        if is_dtensor(type(parameter)):
-            empty = _shards.new_state(parameter, shape, dtype)
+        if is_dtensor(parameter):
+            from torch.distributed import tensor  # slow to import
+
+            placing = {"device_mesh": parameter.device_mesh, "placements": parameter.placements}
+            empty: Tensor = tensor.empty(shape, dtype=dtype, **placing)
         else:
             empty = torch.empty(shape, dtype=dtype, device=parameter.device)
             prefer_huge_pages(nn.Parameter(empty))
@@ -49,7 +50,7 @@ def fits(rule: Rule, names: Sequence[str], parameter: Tensor, state: State) -> b
             _is_like(tensor, device, sum_dtype(parameter.dtype))
             and tensor.shape == state_shape(rule, parameter)
             and tensor.is_contiguous()
-            and is_dtensor(type(tensor)) == is_dtensor(type(parameter))
+            and is_dtensor(tensor) == is_dtensor(parameter)
         ):
             return False
     return True
@@ -61,8 +62,7 @@ def _is_like(value: Any, device: torch.device, dtype: torch.dtype) -> bool:
 
 def is_unused(names: Sequence[str], state: State, value: float) -> bool:
     """Whether `state` holds no more than `new_state` would, whatever its shape."""
-    tensors = [state[name] for name in names if name in state]
-    tensors = [tensor.to_local() if is_dtensor(type(tensor)) else tensor for tensor in tensors]
+    tensors = [local_tensor(state[name]) for name in names if name in state]
     return not state.get("step") and all((tensor == value).all() for tensor in tensors)
 
 
@@ -83,10 +83,20 @@ def fitted_state(rule: Rule, names: Sequence[str], parameter: Tensor, given: Sta
                 f"shape {list(parameter.shape)} needs {list(shape)}. When you resize a table, "
                 "pass the optimizer to resize"
             )
-        _shards.check_state(name, tensor, parameter)
+        if _placing(tensor) != _placing(parameter):
+            raise ValueError(
+                f"the state {name!r} is {_placing(tensor)}, but its parameter is "
+                f"{_placing(parameter)}. Load it through torch.distributed.checkpoint"
+            )
         tensor = tensor.to(parameter.device, dtype).contiguous()
         state[name] = tensor if tensor.shape == shape else tensor.view(shape)
     return state
+
+
+def _placing(tensor: Any) -> str:
+    if not is_dtensor(tensor):
+        return "a plain tensor"
+    return f"placed as {tensor.placements} on ranks {tensor.device_mesh.mesh.tolist()}"
 
 
 def _step_count(step: Any) -> int:

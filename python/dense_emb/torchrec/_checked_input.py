@@ -6,18 +6,20 @@ made harmless, on the device.
 """
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dense_emb._arguments import join_names
-from dense_emb._ids import check_ids
+from dense_emb._core.arguments import join_names
+from dense_emb._modules.ids import check_ids
+from dense_emb._ops.inputs import Inputs
 from dense_emb.torchrec._jagged import names_of_inverse_indices
 
 
 def checked_lengths(
     ids: Tensor,
-    offsets: Tensor,
+    offsets: Any,
     keys: list[str],
     rows: list[int],
     batch_sizes: list[int],
@@ -31,7 +33,7 @@ def checked_lengths(
         raise ValueError(
             f"features has the batch sizes {batch_sizes}, but its keys' lengths add up to {counts}"
         )
-    zeros = check_ids(ids, offsets, rows, batch_sizes, _float(ids), join_names(keys))
+    zeros = check_ids(Inputs(ids, offsets, None), rows, batch_sizes, _float(ids), join_names(keys))
     first_bags = _send([0, *itertools.accumulate(batch_sizes)], offsets)
     starts = _send([0, *itertools.accumulate(counts)], offsets)
     excess = offsets[first_bags] - starts
@@ -61,7 +63,7 @@ def checked_inverse_indices(inverse: Tensor, keys: list[str], batch_sizes: list[
 
 def _check_each(ids: Tensor, rows: list[int], names: str) -> Tensor:
     offsets = torch.arange(len(ids) + 1, device=ids.device)
-    return check_ids(ids, offsets, rows, [], _float(ids), names)
+    return check_ids(Inputs(ids, offsets, None), rows, [], _float(ids), names)
 
 
 def _float(like: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from dense_emb._transforms.copying import require_module
 from dense_emb.torchrec._sharded import ShardedEmbeddingBagCollection
 
 
@@ -20,8 +21,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     Returns:
         The norm before clipping: a 0-D float32 tensor, the same on every rank.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    require_module(model)
     if not float(norm_type) > 0:
         raise ValueError(f"norm_type is {norm_type}, but must be above 0")
     if not any(isinstance(module, ShardedEmbeddingBagCollection) for module in model.modules()):

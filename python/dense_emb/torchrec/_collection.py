@@ -11,11 +11,13 @@ from torchrec import DataType, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTenso
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from dense_emb._arguments import join_names, mode_number
-from dense_emb._embedding_bag import EmbeddingBag
-from dense_emb._loading import CheckedLoading, Options
-from dense_emb._ops.layout import SUM, split_output
-from dense_emb._ops.lookup import lookup
+from dense_emb._autograd.router import lookup
+from dense_emb._core.arguments import join_names, mode_number, table_shapes
+from dense_emb._core.layout import SUM, plain_layout, split_output
+from dense_emb._modules.embedding_bag import EmbeddingBag
+from dense_emb._modules.registry import CONVERT, TO_TORCH, change_class, to_drop_in
+from dense_emb._ops.inputs import Inputs
+from dense_emb._tables.loading import CheckedLoading, Options
 from dense_emb.torchrec import _jagged
 
 DTYPES = {
@@ -204,7 +206,18 @@ def pool_keys(
     # The pooled bags are the tables of a second lookup, whose ids are the inverse indices.
     sizes = _jagged.batch_sizes_of(features, positions)
     pooled = split_output(pool(features, positions, sizes), widths, sizes)
-    layout = _jagged.plain_layout(pooled, list(range(len(pooled))), [SUM] * len(pooled), [])
+    layout = plain_layout(table_shapes(pooled), list(range(len(keys))), [SUM] * len(keys), [])
     offsets = torch.arange(inverse.numel() + 1, device=inverse.device)
     names = _jagged.names_of_inverse_indices(keys)
-    return lookup(inverse.flatten(), offsets, layout, pooled, feature_names=names)
+    return lookup(Inputs(inverse.flatten(), offsets, None), layout, pooled, feature_names=names)
+
+
+def _to_torchrec(module: Any) -> None:
+    module._device = module.device  # TorchRec's does not follow the tables
+    del module._reads  # or a pickle would name dense_emb
+    change_class(module, torchrec.EmbeddingBagCollection)
+
+
+_make = EmbeddingBagCollection._from_torchrec
+CONVERT.register(torchrec.EmbeddingBagCollection)(lambda module: to_drop_in(module, _make))
+TO_TORCH.register(EmbeddingBagCollection)(lambda _: _to_torchrec)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchrec.distributed.types import ShardedTensor
 from torchrec.optim.fused import FusedOptimizer
 
-from dense_emb._ops.torch_private import after_backward, running_backward
+from dense_emb._core.torch_private import after_backward, running_backward
 from dense_emb.optim._base import RowOptimizer
 from dense_emb.torchrec._recipes import Recipe
 from dense_emb.torchrec._sharded_state import sharded_like

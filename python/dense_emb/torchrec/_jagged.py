@@ -1,15 +1,15 @@
 """From a `KeyedJaggedTensor` to our lookups, for the whole collection and for a rank's shards."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
-from dense_emb._arguments import table_shapes
-from dense_emb._ops.layout import NO_PADDING, Layout, join_output, split_output
-from dense_emb._ops.lookup import lookup
+from dense_emb._autograd.router import lookup
+from dense_emb._core.arguments import table_shapes
+from dense_emb._core.layout import join_output, plain_layout, split_output
+from dense_emb._ops.inputs import Inputs
 
 
 class Reads(NamedTuple):
@@ -73,9 +73,7 @@ def ids_per_key(features: KeyedJaggedTensor) -> list[int]:
     return counts
 
 
-def select(
-    features: KeyedJaggedTensor, positions: list[int] | None, weighted: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def select(features: KeyedJaggedTensor, positions: list[int] | None, weighted: bool) -> Inputs:
     """The ids, offsets and sample weights of the keys at `positions`.
 
     `KeyedJaggedTensor.permute` trusts the lengths, and reads outside the ids if they are wrong.
@@ -90,7 +88,7 @@ def select(
             f"{list(ids.shape)}"
         )
     if positions is None:
-        return ids, offsets, sample_weights
+        return Inputs(ids, offsets, sample_weights)
 
     lengths = features.lengths().split(batch_sizes_of(features, None))
     counts = ids_per_key(features)
@@ -101,14 +99,9 @@ def select(
 
     steps = torch.cat([offsets[:1], *(lengths[position] for position in positions)])
     offsets = steps.cumsum(0, dtype=offsets.dtype)
-    return of_keys(ids), offsets, None if sample_weights is None else of_keys(sample_weights)
-
-
-def plain_layout(
-    weights: Sequence[Tensor], tables: list[int], modes: list[int], batch_sizes: list[int]
-) -> Layout:
-    padding = [NO_PADDING] * len(tables)
-    return Layout(table_shapes(weights), tables, modes, padding, batch_sizes, [], False, False)
+    return Inputs(
+        of_keys(ids), offsets, None if sample_weights is None else of_keys(sample_weights)
+    )
 
 
 def pool(
@@ -119,19 +112,11 @@ def pool(
     batch_sizes: list[int],
 ) -> Tensor:
     """One lookup for each dtype. The result is float32, laid out as one lookup's would be."""
-    layout = plain_layout(weights, reads.tables, reads.modes, batch_sizes)
+    layout = plain_layout(table_shapes(weights), reads.tables, reads.modes, batch_sizes)
     dtypes = {weight.dtype: None for weight in weights}
     if len(dtypes) == 1:
-        ids, offsets, sample_weights = select(features, positions, reads.weighted)
-        return lookup(
-            ids,
-            offsets,
-            layout,
-            weights,
-            sample_weights,
-            output_dtype=torch.float32,
-            feature_names=reads.names,
-        )
+        inputs = select(features, positions, reads.weighted)
+        return lookup(inputs, layout, weights, torch.float32, feature_names=reads.names)
 
     ranks = len(batch_sizes) // len(reads.keys)
     names, widths = reads.names.split("\n"), layout.feature_widths()

@@ -15,8 +15,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torchrec.distributed.types import ShardedTensor
 from torchrec.optim import KeyedOptimizer, clipping
 
-from dense_emb._ops.shard_gradient import ShardGradient
-from dense_emb._ops.torch_private import LISTS_SHARDED_TENSORS
+from dense_emb._core.torch_private import LISTS_SHARDED_TENSORS
+from dense_emb._lazy.shard_gradient import ShardGradient
 from dense_emb.torchrec import _hooks
 from dense_emb.torchrec._in_backward import note_scaled_loss
 from dense_emb.torchrec._sharded_state import as_held, as_saved, is_split, table_of

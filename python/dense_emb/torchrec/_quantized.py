@@ -1,4 +1,4 @@
-"""What `quantize` makes of an `EmbeddingBagCollection`. Pickles name this file."""
+"""What `quantize` makes of an `EmbeddingBagCollection`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_modules import EmbeddingBagCollectionInterface
 
-from dense_emb._loading import Options
-from dense_emb._ops.layout import NO_PADDING, Layout
-from dense_emb._quantized.lookup import quantized_lookup
-from dense_emb._quantized.modules import Quantized, decoded_shapes
+from dense_emb._autograd.router import lookup
+from dense_emb._core.layout import plain_layout
+from dense_emb._modules.quantized import Quantized, Quantizer, decoded_shapes, quantize_one_table
+from dense_emb._modules.registry import QUANTIZE
+from dense_emb._tables.loading import Options
 from dense_emb.torchrec import _jagged
-from dense_emb.torchrec._collection import pool_keys
+from dense_emb.torchrec._collection import EmbeddingBagCollection, pool_keys
 
 
 # Python changes the class of an object only to one whose first bases lead to the same root.
@@ -25,6 +26,7 @@ class QuantizedEmbeddingBagCollection(EmbeddingBagCollectionInterface, Quantized
     """
 
     embedding_bags: nn.ModuleDict
+    output_dtype: torch.dtype
     _device: torch.device
     _embedding_bag_configs: list[EmbeddingBagConfig]
     _keys: list[str]
@@ -34,14 +36,8 @@ class QuantizedEmbeddingBagCollection(EmbeddingBagCollectionInterface, Quantized
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """As `EmbeddingBagCollection.forward`: values of `[batch, sum of the features' widths]`."""
         bags: Iterable[Any] = self.embedding_bags.values()
-        values = _pool_batch(
-            features,
-            self._reads,
-            [bag.weight for bag in bags],
-            [bag.embedding_dim for bag in bags],
-            self.bits,
-            self.output_dtype,
-        )
+        weights, widths = [bag.weight for bag in bags], [bag.embedding_dim for bag in bags]
+        values = _pool_batch(features, self._reads, weights, widths, self.bits, self.output_dtype)
         return KeyedTensor(keys=self._keys, length_per_key=self._widths, values=values)
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
@@ -71,17 +67,19 @@ def _pool_batch(
     output_dtype: torch.dtype,
 ) -> Tensor:
     def pool(given: KeyedJaggedTensor, positions: list[int] | None, sizes: list[int]) -> Tensor:
-        shapes, padding = decoded_shapes(weights, table_widths), [NO_PADDING] * len(reads.tables)
-        ids, offsets, sample_weights = _jagged.select(given, positions, reads.weighted)
-        return quantized_lookup(
-            ids,
-            offsets,
-            Layout(shapes, reads.tables, reads.modes, padding, sizes, [], False, False),
-            weights,
-            sample_weights,
-            bits=bits,
-            output_dtype=output_dtype,
-            feature_names=reads.names,
+        layout = plain_layout(
+            decoded_shapes(weights, table_widths), reads.tables, reads.modes, sizes
         )
+        inputs = _jagged.select(given, positions, reads.weighted)
+        return lookup(inputs, layout, weights, output_dtype, feature_names=reads.names, bits=bits)
 
     return pool_keys(features, reads.keys, [table_widths[table] for table in reads.tables], pool)
+
+
+def _quantize(module: Any, quantizer: Quantizer) -> None:
+    for bag in module.embedding_bags.values():
+        quantize_one_table(bag, quantizer)
+    quantizer.finish(module, QuantizedEmbeddingBagCollection)
+
+
+QUANTIZE.register(EmbeddingBagCollection)(lambda _: _quantize)

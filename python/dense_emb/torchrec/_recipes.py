@@ -14,8 +14,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMo
 from torch import Tensor
 
 from dense_emb import optim
+from dense_emb._core.rules import needs_whole_rows
 from dense_emb.optim._base import RowOptimizer
-from dense_emb.optim._shards import needs_whole_rows
 
 _KINDS: dict[Any, type[RowOptimizer]] = {
     torch.optim.SGD: optim.SGD,

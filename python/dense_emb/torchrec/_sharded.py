@@ -14,9 +14,9 @@ from torchrec.distributed.types import ParameterSharding, ShardedTensor, Shardin
 from torchrec.optim import CombinedOptimizer
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from dense_emb._ops.shard_gradient import keep_gradient_sharded
+from dense_emb._lazy.shard_gradient import keep_gradient_sharded
+from dense_emb._tables.rows import TableRows
 from dense_emb.optim._replaced import note_replacement
-from dense_emb.optim._shards import mark_shards
 from dense_emb.torchrec import _hooks, _jagged, _patches
 from dense_emb.torchrec._checked_input import checked_inverse_indices, checked_lengths
 from dense_emb.torchrec._collection import DTYPES, EmbeddingBagCollection
@@ -128,7 +128,9 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
         for name, sharding in self.module_sharding_plan.items():
             if sharding.sharding_type != ShardingType.DATA_PARALLEL.value:
                 weight = self.embedding_bags[name].weight
-                mark_shards(weight, starts.get(name, []), by_columns=splits_rows(sharding))
+                TableRows(weight).mark_shards(
+                    starts.get(name, []), by_columns=is_column_sharded(sharding)
+                )
                 table_of[weight] = tables[f"embedding_bags.{name}.weight"]
                 keep_gradient_sharded(weight, self._env.process_group)
 
@@ -233,17 +235,8 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
                     )
         return self
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        if local_metadata.get("assign_to_params_buffers"):
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if rest[0].get("assign_to_params_buffers"):
             raise NotImplementedError("a sharded collection cannot be loaded with assign=True")
         ours = self.state_dict(prefix=prefix)
         for key in ours.keys() & state_dict.keys():
@@ -260,9 +253,7 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
                     f"{key} was sharded under another plan; load it through "
                     "torch.distributed.checkpoint"
                 )
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def _load_no_rows(bag: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -271,7 +262,7 @@ def _load_no_rows(bag: nn.Module, state_dict: dict[str, Any], prefix: str, *_: A
         state_dict[f"{prefix}weight"] = bag.weight
 
 
-def splits_rows(sharding: ParameterSharding) -> bool:
+def is_column_sharded(sharding: ParameterSharding) -> bool:
     """Whether some shard holds only a part of each row."""
     shards = sharding.sharding_spec.shards if sharding.sharding_spec else []
     return any(shard.shard_offsets[1] > 0 for shard in shards)

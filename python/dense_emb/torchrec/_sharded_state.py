@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from torchrec.distributed.types import Shard, ShardedTensor, ShardMetadata
 
-from dense_emb._ops.shard_gradient import local_part
+from dense_emb._lazy.shard_gradient import local_part
 
 # For each parameter that holds a rank's shards, its table as the model's state dict gives it.
 table_of: Any = WeakIdKeyDictionary()

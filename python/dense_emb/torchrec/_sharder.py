@@ -15,7 +15,7 @@ from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingE
 
 from dense_emb.torchrec._collection import EmbeddingBagCollection
 from dense_emb.torchrec._recipes import Recipe, recipe_for
-from dense_emb.torchrec._sharded import ShardedEmbeddingBagCollection, splits_rows
+from dense_emb.torchrec._sharded import ShardedEmbeddingBagCollection, is_column_sharded
 
 _SHARDING_TYPES = ["data_parallel", "table_wise", "row_wise", "column_wise"]
 _FUSED_OPTIONS = [
@@ -174,7 +174,7 @@ def _can_train(recipe: Recipe, name: str, sharding: ParameterSharding, env: Shar
             stacklevel=2,
         )
         return False
-    if recipe.needs_whole_rows() and splits_rows(sharding):
+    if recipe.needs_whole_rows() and is_column_sharded(sharding):
         raise ValueError(
             f"table {name!r} is sharded by columns, but {recipe.needs_whole_rows()}, in its "
             "backward, needs whole rows. Shard it table-wise or row-wise"

@@ -1,0 +1,1 @@
+"""Derivatives, and the router that every lookup goes through."""

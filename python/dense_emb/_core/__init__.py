@@ -1,0 +1,1 @@
+"""Plain values and their checks. Nothing here calls an operator."""

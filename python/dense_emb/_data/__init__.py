@@ -1,0 +1,1 @@
+"""From ids as people have them to a `Batch`."""

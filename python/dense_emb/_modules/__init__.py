@@ -1,0 +1,1 @@
+"""The modules and their functions. Each tells `registry.py` how it is transformed."""

@@ -1,1 +1,0 @@
-"""Tables of 8 or 4 bits an element, for inference."""

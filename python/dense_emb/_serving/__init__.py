@@ -1,1 +1,0 @@
-"""Getting a trained model into another runtime."""

@@ -1,0 +1,50 @@
+"""`Table`: what a user says of a table."""
+
+import math
+import numbers
+from dataclasses import KW_ONLY, dataclass
+
+from dense_emb._core.arguments import as_flag, as_int, mode_number, padding_row
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table of `[num_embeddings, embedding_dim]`, and how its bags are pooled.
+
+    Args:
+        mode: "sum", "mean" or "max".
+        padding_idx: a row that is left out of every bag. A negative one counts from the end.
+        hashed: has `pack` turn any 64-bit integer or string into a row, other than the padding row.
+            Different ids may get the same row.
+        init_std: the standard deviation of the table's first values.
+    """
+
+    num_embeddings: int
+    embedding_dim: int
+    mode: str = "sum"
+    padding_idx: int | None = None
+    _: KW_ONLY
+    hashed: bool = False
+    init_std: float = 1.0
+
+    def __post_init__(self) -> None:
+        # Plain ints from here on, since numpy's overflow in products.
+        for name, least in ("num_embeddings", 0), ("embedding_dim", 1):
+            size = as_int(getattr(self, name), name)
+            if size < least:
+                raise ValueError(f"{name} is {size}, but must be {least} or more")
+            object.__setattr__(self, name, size)
+        if self.padding_idx is not None:
+            object.__setattr__(self, "padding_idx", as_int(self.padding_idx, "padding_idx"))
+        mode_number(self.mode)
+        padding_row(self.padding_idx, self.num_embeddings)
+        object.__setattr__(self, "hashed", as_flag(self.hashed, "hashed"))
+        if self.hashed and self.num_embeddings <= (self.padding_idx is not None):
+            raise ValueError(
+                f"num_embeddings is {self.num_embeddings}, but a hashed table needs a row that is "
+                "not for padding"
+            )
+        std = self.init_std
+        if isinstance(std, bool) or not isinstance(std, numbers.Real) or not 0 <= std < math.inf:
+            raise ValueError(f"init_std is {std!r}, but must be a finite number, 0 or more")
+        object.__setattr__(self, "init_std", float(std))

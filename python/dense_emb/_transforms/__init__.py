@@ -1,0 +1,1 @@
+"""What changes a whole model: `convert`, `quantize`, `to_torch` and export."""
