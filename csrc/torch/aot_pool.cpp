@@ -11,7 +11,7 @@ void unbox(Stack stack) {
   Inputs inputs = {stack.take<Tensor>(), stack.take<Tensor>(), {}};
   LayoutArguments layout = {
       list(), list(), list(), list(), list(), list(), stack.take<bool>(), stack.take<bool>()};
-  const auto weights = stack.take<Tensors>();
+  const auto weights = stack.take_tables();
   inputs.sample_weights = stack.take<std::optional<Tensor>>();
   const auto output_dtype = stack.take<std::string>();
   const FaultOptions faults = {stack.take<bool>(), stack.take<std::string>()};

@@ -50,7 +50,7 @@ namespace {
 void unbox(Stack stack) {
   Inputs inputs = {stack.take<Tensor>(), stack.take<Tensor>(), {}};
   auto layout = stack.take<LayoutArguments>();
-  const auto weights = stack.take<Tensors>();
+  const auto weights = stack.take_tables();
   inputs.sample_weights = stack.take<MaybeTensor>();
   const auto output_dtype = stack.take<ScalarType>();
   stack.take<bool>();  // `sparse` concerns only the backward
@@ -67,7 +67,7 @@ template <bool kWithMaxIndices>
 void unbox_planned(Stack stack) {
   const auto handle = stack.take<int64_t>();
   Inputs inputs = {stack.take<Tensor>(), stack.take<MaybeTensor>(), stack.take<MaybeTensor>()};
-  const auto weights = stack.take<Tensors>();
+  const auto weights = stack.take_tables();
   const auto plan = use_plan(handle, inputs);
   const Pooled pooled =
       pool(plan->layout, inputs, weights, plan->output_dtype, plan->faults, plan->encoding);
@@ -82,7 +82,7 @@ void unbox_planned(Stack stack) {
 void check_arguments(Stack stack) {
   Inputs inputs = {stack.take<Tensor>(), stack.take<Tensor>(), {}};
   auto layout = stack.take<LayoutArguments>();
-  const auto weights = stack.take<Tensors>();
+  const auto weights = stack.take_tables();
   inputs.sample_weights = stack.take<MaybeTensor>();
   Request(Layout(std::move(layout)), inputs, &weights);
 }

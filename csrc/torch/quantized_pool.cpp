@@ -17,7 +17,7 @@ struct Arguments {
                /*row_shards=*/{},
                /*flat=*/false,
                stack.take<bool>()},
-        weights(stack.take<Tensors>()),
+        weights(stack.take_tables()),
         bits(stack.take<int64_t>()) {
     inputs.sample_weights = stack.take<MaybeTensor>();
   }

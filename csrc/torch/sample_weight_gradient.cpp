@@ -30,7 +30,7 @@ void unbox(Stack stack) {
   const Inputs inputs = {stack.take<Tensor>(), stack.take<Tensor>(), {}};
   auto layout = stack.take<LayoutArguments>();
   const auto output_gradient = stack.take<Tensor>();
-  const auto weights = stack.take<Tensors>();
+  const auto weights = stack.take_tables();
   const auto dtype = stack.take<ScalarType>();
   stack.give(
       sample_weight_gradient(Layout(std::move(layout)), inputs, output_gradient, weights, dtype));
@@ -40,7 +40,7 @@ void unbox_planned(Stack stack) {
   const auto handle = stack.take<int64_t>();
   Inputs inputs = {stack.take<Tensor>(), stack.take<MaybeTensor>(), {}};
   const auto output_gradient = stack.take<Tensor>();
-  const auto weights = stack.take<Tensors>();
+  const auto weights = stack.take_tables();
   const auto dtype = stack.take<ScalarType>();
   const auto plan = use_plan(handle, inputs);
   stack.give(sample_weight_gradient(plan->layout, inputs, output_gradient, weights, dtype));

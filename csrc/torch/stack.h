@@ -23,6 +23,13 @@ class Stack {
     return torch::stable::detail::to<T>(values_[taken_++]);
   }
 
+  // torch releases the GIL for a call, so another thread may resize a table.
+  Tensors take_tables() {
+    Tensors tables = take<Tensors>();
+    for (Tensor& table : tables) table = snapshot_of(table);
+    return tables;
+  }
+
   template <class... Results>
   void give(const Results&... results) {
     int i = 0;
@@ -44,14 +51,6 @@ inline std::string Stack::take() {
   TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle.get(), &bytes));
   TORCH_ERROR_CODE_CHECK(torch_string_length(handle.get(), &length));
   return {bytes, length};
-}
-
-// Tables come in lists. torch releases the GIL for a call, so another thread may resize one.
-template <>
-inline Tensors Stack::take() {
-  Tensors tensors = torch::stable::detail::to<Tensors>(values_[taken_++]);
-  for (Tensor& tensor : tensors) tensor = snapshot_of(tensor);
-  return tensors;
 }
 
 template <>

@@ -218,7 +218,7 @@ void run(const GradientSources& sources, const TableUpdates& updates, Writes wri
 void update_tables(Stack stack) {
   GradientSources sources(stack);
   const TableUpdates updates = {static_cast<Rule>(stack.take<int64_t>()),
-                                stack.take<Tensors>(),
+                                stack.take_tables(),
                                 stack.take<Tensors>(),
                                 stack.take<Tensors>(),
                                 stack.take<Sizes>(),

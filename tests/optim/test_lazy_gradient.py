@@ -505,3 +505,13 @@ def test_the_warning_names_what_read_the_gradient(backend):
     table = nn.Parameter(torch.zeros(1 << 18, 16))
     (message,) = messages_of_steps([table], lambda loss: (loss.backward(), table.grad.clone()))
     assert "made dense by aten.clone.default on .grad" in message
+
+
+def test_a_hook_that_detaches_the_gradient_gets_another_tensor(backend):
+    table, _optimizer = lazy_table(backend, 3, 2)
+    shapes = []
+    for detach in torch.Tensor.detach, torch.detach, lambda gradient: gradient.data:
+        with table.register_hook(lambda g, detach=detach: shapes.append(detach(g).t_().shape)):
+            look_up(table, [1]).sum().backward()
+    assert shapes == [(2, 3)] * 3
+    assert_equal(table.grad, [[0, 0], [3, 3], [0, 0]])

@@ -11,6 +11,10 @@ import pytest
 import torch
 from lookups import HALF_DTYPES, assert_equal, bytes_allocated_by, same_bits
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from training import (
     OPTIMIZERS,
     Model,
@@ -497,3 +501,14 @@ def test_a_whole_step_in_a_cuda_graph(kind):
         step(twin, reference, twin.batch(seed))
     dense_emb.check_errors()
     assert_same_parameters(model, twin)
+
+
+def test_a_profiler_and_global_hooks_see_the_step():
+    optimizer, seen = optim.SGD([nn.Parameter(torch.ones(1, 1))]), []
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+    for register in register_optimizer_step_pre_hook, register_optimizer_step_post_hook:
+        with register(lambda stepped, *_: seen.append(stepped)):
+            optimizer.step()
+    assert seen == [optimizer] * 2

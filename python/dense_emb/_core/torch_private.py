@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 missing: list[str] = []
+_optimizers: Any = sys.modules["torch.optim.optimizer"]
 
 
 def _find(name: str) -> Any:
@@ -246,6 +247,16 @@ def allow_in_foreach(kind: type) -> None:
     """Without this, torch's clipping hands over tensors of this type one by one."""
     with suppress(ImportError, AttributeError):
         pkgutil.resolve_name("torch.utils._foreach_utils:_foreach_supported_types").append(kind)
+
+
+def is_step_watched(optimizer: Any) -> bool:
+    """Whether a hook or a profiler needs the wrapper that torch puts around `step`."""
+    try:
+        own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        shared = _optimizers._global_optimizer_pre_hooks or _optimizers._global_optimizer_post_hooks
+        return bool(own or shared) or torch._C._autograd._profiler_enabled()
+    except AttributeError:
+        return True
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

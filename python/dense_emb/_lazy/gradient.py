@@ -4,6 +4,7 @@
 from then on stands behind the tensor and all its aliases.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,13 +27,18 @@ ELEMENTWISE = "elementwise"  # the key of the handler for every such operator
 class LazyGradient(GradientWrapper):
     """Stands for a table's dense gradient, but holds only its lookups and output gradients."""
 
-    __slots__ = ("deferred",)
+    __slots__ = "deferred", "is_new"
     deferred: Any  # a DeferredSum or SparseRows, shared with its aliases
+    is_new: bool  # straight from the backward
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op is _DETACH:  # autograd calls this for every table at every step
-            return wrap(args[0], args[0].deferred)
+        if op is _DETACH:
+            # Autograd detaches each new gradient to make it `.grad`. If no Python code holds it,
+            # it can be that itself. `args`, torch and this call count as references.
+            is_new, args[0].is_new = args[0].is_new, False
+            is_alone = is_new and sys.getrefcount(args[0]) == 3
+            return args[0] if is_alone else wrap(args[0], args[0].deferred)
         return _dispatch(op, args, kwargs or {})
 
     def make_dense(self, cause: object = "an operation") -> Tensor:
@@ -71,7 +77,7 @@ def lazy_gradients(backward: Backward, weights: Sequence[int]) -> list[Tensor]:
     gradients: list[Any] = []
     for weight in weights:
         gradient = LazyGradient.empty(sizes[2 * weight : 2 * weight + 2], None, dtype, device)
-        gradient.deferred = DeferredSum(((backward, weight, None),))
+        gradient.deferred, gradient.is_new = DeferredSum(((backward, weight, None),)), True
         gradients.append(gradient)
     if capture := streams.current_capture(indices):
         mark_captured([gradient.deferred for gradient in gradients], capture, indices)
@@ -91,7 +97,7 @@ def wrap(like: Any, deferred: Any, strides: Any = None, dtype: Any = None) -> Te
         with torch.inference_mode(False):  # an alias must be able to share the version counter
             return wrap(like, deferred, strides, dtype)
     wrapper = like.empty(like.shape, strides or like.stride(), dtype or like.dtype, like.device)
-    wrapper.deferred = deferred
+    wrapper.deferred, wrapper.is_new = deferred, False
     return wrapper
 
 

@@ -67,5 +67,5 @@ def is_marked_lazy(table: Tensor) -> bool:
 
 def which_are_lazy(weights: Sequence[Tensor]) -> list[bool] | None:
     """`is_marked_lazy` of each, or None if none is."""
-    lazy = [isinstance(getattr(weight, LAZY, None), LazyMark) for weight in weights]
+    lazy = [type(getattr(weight, LAZY, None)) is LazyMark for weight in weights]
     return lazy if any(lazy) and torch_private.has_wrappers else None

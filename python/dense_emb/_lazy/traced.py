@@ -103,7 +103,7 @@ class TracedGradient(Wrapper):
             terms.append((_real_backward(backward) if is_real else backward, weight, None))
         kind: Any = LazyGradient if is_real else TracedGradient
         result = kind.empty(*geometry, described[0][0].table_dtype, ids.device)
-        result.deferred = DeferredSum(tuple(terms))
+        result.deferred, result.is_new = DeferredSum(tuple(terms)), False
         if is_real and (capture := streams.current_capture(ids)):
             mark_captured([result.deferred], capture, ids)
         return result

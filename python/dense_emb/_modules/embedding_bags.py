@@ -74,7 +74,7 @@ class EmbeddingBags(NamedTables):
         names, dtype, sparse = self._feature_names, self.output_dtype, self.sparse
         if self._sharded_lookup is not None:
             return self._sharded_lookup(inputs, layout, weights, dtype, sparse, names)
-        if set(map(type, weights)) != {nn.Parameter} and any(map(is_dtensor, weights)):
+        if is_dtensor(weights[0]):  # whatever shards one table makes them all DTensors
             raise TypeError(
                 "a table is a DTensor, which needs dense_emb.distributed.EmbeddingBagsParallel. "
                 "Under fully_shard, call the module itself, not its forward, and shard a module "

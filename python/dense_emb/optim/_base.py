@@ -1,5 +1,6 @@
 """What the optimizers share: groups, state and state dicts, and the marks on their tables."""
 
+import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from dense_emb._core.dtypes import FLOAT_DTYPES
 from dense_emb._core.rules import Rule, needs_whole_rows
-from dense_emb._core.torch_private import is_in_fsdp_flat_parameter, never_compiled
+from dense_emb._core.torch_private import is_in_fsdp_flat_parameter, is_step_watched, never_compiled
 from dense_emb._lazy import marks
 from dense_emb._lazy.dense_warning import DenseWatch
 from dense_emb._tables.rows import TableRows
@@ -35,6 +36,17 @@ class RowOptimizer(torch.optim.Optimizer):
         self._start_records()
         super().__init__(params, defaults)
         self._check_flattening()
+
+    @staticmethod
+    def profile_hook_step(step: Any) -> Any:  # type: ignore[override]
+        """torch wraps `step` with this. Its label for the profiler takes a tenth of a small step."""
+        watched = torch.optim.Optimizer.profile_hook_step(step)
+
+        @functools.wraps(step)
+        def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return (watched if is_step_watched(self) else step)(self, *args, **kwargs)
+
+        return never_compiled(wrapper)
 
     def _start_records(self) -> None:
         """What is not saved. Each is changed in place, since Lightning's wrappers share them."""
@@ -71,7 +83,6 @@ class RowOptimizer(torch.optim.Optimizer):
         _seeds.move_on(group)
         self._unstepped.append((group, _seeds.latest(group)))
 
-    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. If it raises, nothing has changed.
 
