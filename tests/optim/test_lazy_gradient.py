@@ -515,3 +515,16 @@ def test_a_hook_that_detaches_the_gradient_gets_another_tensor(backend):
             look_up(table, [1]).sum().backward()
     assert shapes == [(2, 3)] * 3
     assert_equal(table.grad, [[0, 0], [3, 3], [0, 0]])
+
+
+@ON_KERNELS
+@pytest.mark.parametrize(("rows", "every"), [(1 << 20, 1), ((1 << 20) + 1, 1), (4, 2)])
+def test_a_small_table_under_a_steady_penalty_is_dense_for_a_while(backend, rows, every):
+    table, _optimizer = lazy_table(backend, rows, 1)
+    for step in range(4):
+        loss = look_up(table, [1]).sum()
+        (loss if (step + 1) % every else loss + table[1].sum()).backward()
+        assert table.grad[backend.tensor([1])] == (1 if (step + 1) % every else 2)
+        table.grad = None
+    lazy = [is_lazy(*torch.autograd.grad(look_up(table, [1]).sum(), table)) for _ in range(30)]
+    assert lazy == [rows != 1 << 20] * 29 + [True]

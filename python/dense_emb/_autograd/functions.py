@@ -62,7 +62,10 @@ def _pool_backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> Grad
     options, needs_weights = ctx.options, needs[4:]
     indices, offsets, sample_weights, max_indices, *weights = ctx.saved_tensors
     copies = needs[3] and gradient.stride(-1) != 1 and gradient.stride(0) and any(needs_weights)
-    if options.lazy or options.scale_grad_by_freq or copies:
+    if options.gradient_padding != NO_PADDING:  # never with sample weights
+        options = options.for_table_gradient
+    defer = options.lazy and _how_to_defer(options, indices, offsets, sample_weights, gradient)
+    if defer or options.scale_grad_by_freq or copies:
         check_readable(indices, offsets, options.include_last_offset, [sample_weights, gradient])
     of_sample_weights = None
     if needs[3]:
@@ -72,10 +75,7 @@ def _pool_backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> Grad
         )
     if options.scale_grad_by_freq:
         sample_weights = _divided_by_frequency(sample_weights, indices, options.table_dtype)
-    if options.gradient_padding != NO_PADDING:
-        options = options.for_table_gradient
     inputs = Inputs(indices, offsets, sample_weights)
-    defer = options.lazy and _how_to_defer(options, *inputs, gradient)
     later = [w for w, lazy in enumerate(options.lazy) if lazy and needs_weights[w]] if defer else []
     at_once = list(needs_weights)
     for weight in later:
@@ -109,7 +109,7 @@ def _how_to_defer(options: LookupOptions, *tensors: Tensor | None) -> Any:
     if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling():
         return None
     if fast_path.PLAIN_TYPES.issuperset(map(type, tensors)):
-        return None if is_recorded() else lazy_gradients
+        return lazy_gradients if not is_recorded() and options.start_pass() else None
     return traced_gradients if options.compiled else None
 
 

@@ -1,7 +1,7 @@
 """A lookup's arguments other than its tensors."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -9,10 +9,13 @@ from dense_emb import _C
 from dense_emb._core.dtypes import KERNEL_DTYPES
 from dense_emb._core.layout import MAX, NO_PADDING, Layout
 
+_SMALL_LOOKUP = 1 << 20  # elements in its tables
+_DENSE_PASSES = 31
+
 
 @dataclass
 class LookupOptions:
-    """`lookup` says what each means. A forward and its backward share them, and never change them.
+    """`lookup` says what each means. Calls that are alike share them, as do their backward passes.
 
     It is not a tuple, because `torch.func` would take that apart.
     """
@@ -29,6 +32,23 @@ class LookupOptions:
     bits: int = 0
     lazy: list[bool] | None = None  # for each weight tensor: whether its gradient may be lazy
     compiled: bool = False  # whether `lazy` was set inside `torch.compile`
+    passes: int = field(default=0, init=False, compare=False)  # of the backward, so far
+    last_dense_pass: int = field(default=-1, init=False, compare=False)
+
+    def note_dense_use(self) -> None:
+        """This pass's lazy gradient was added to a dense one, as under a penalty on the table.
+
+        Putting off a small table's gradient then only costs time. So after two such passes in a
+        row, the next ones are dense from the start, until one is tried again.
+        """
+        if self.last_dense_pass < self.passes and self.layout.flat_size() <= _SMALL_LOOKUP:
+            is_repeated = self.last_dense_pass == self.passes - 1 and self.lazy == [True]
+            self.last_dense_pass = self.passes + _DENSE_PASSES * is_repeated
+
+    def start_pass(self) -> bool:
+        """Whether its gradient is worth putting off."""
+        self.passes += 1
+        return self.passes > self.last_dense_pass
 
     @functools.cached_property
     def plan(self) -> int:

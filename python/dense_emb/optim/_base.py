@@ -39,7 +39,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @staticmethod
     def profile_hook_step(step: Any) -> Any:  # type: ignore[override]
-        """torch wraps `step` with this. Its label for the profiler takes a tenth of a small step."""
+        """torch wraps `step` with this. Its label for the profiler is a tenth of a small step."""
         watched = torch.optim.Optimizer.profile_hook_step(step)
 
         @functools.wraps(step)
