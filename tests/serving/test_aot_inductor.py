@@ -115,15 +115,40 @@ def test_a_package_takes_any_batch_size(backend, packaged, grad_mode):
             assert_output_is_right(output, lookup)
 
 
+MESSAGES = {
+    "an id past the end": "id 11 at position 5",
+    "a negative id": "id -1 at position 0",
+    "an id that wraps in 32 bits": "id 4294967296 at position 3",
+    "offsets that start late": "offsets[0] is 1",
+    "offsets that fall": "offsets[2] is 2 after 3",
+    "a negative offset": "offsets[1] is -1",
+    "offsets that end early": "offsets[6] is 5",
+    "offsets that end late": "offsets[6] is 7",
+    "a bag too many": "offsets has 8 entries",
+}
+
+
 @KERNELS
-def test_a_package_raises_bad_input(backend, packaged):
+def test_a_package_raises_bad_input(backend, packaged, capfd):
     loaded = torch._inductor.aoti_load_package(packaged(backend.device)[1])
-    for change in (BAD_IDS | BAD_OFFSETS).values():
-        with pytest.raises((RuntimeError, IndexError, ValueError)):
+    only_logs = torch.__version__ < "2.13"
+    for fault, change in (BAD_IDS | BAD_OFFSETS).items():
+        capfd.readouterr()
+        try:
             outputs = loaded(*spoiled(change).to(backend.device)[:2])
-            dense_emb.check_errors()
-            if torch.__version__ < "2.13" and any(output is None for output in outputs):
-                raise RuntimeError("this torch logs an operator's error, and gives None")
+        except RuntimeError as error:
+            message = str(error)
+        else:
+            if only_logs and any(output is None for output in outputs):
+                message = ""
+            else:
+                assert backend.name == "gpu", "only a GPU can find the fault after the last lookup"
+                with pytest.raises(IndexError if fault in BAD_IDS else ValueError) as late:
+                    dense_emb.check_errors()
+                message = str(late.value)
+        if only_logs:
+            message += capfd.readouterr().err
+        assert MESSAGES[fault] in message
         dense_emb.check_errors()
 
 
