@@ -9,6 +9,7 @@ import gc
 
 import hypothesis
 import pytest
+import reference_cache
 import torch
 
 import dense_emb
@@ -120,6 +121,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)
         gc.enable()
 
 
@@ -131,12 +133,23 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", names, indirect=True)
 
 
+def without_backend(item):
+    """The name of a test with its other parameters."""
+    if "backend" not in item.fixturenames:
+        return item.nodeid
+    return item.nodeid.replace(f"[{item.callspec.params['backend']}", "[")
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("only_backend_tests"):
         items[:] = [i for i in items if "backend" in i.fixturenames or i.get_closest_marker("gpu")]
+    # A case's back ends run one after another, and so can share its reference.
+    places = {}
+    items.sort(key=lambda item: places.setdefault(without_backend(item), len(places)))
 
 
 def pytest_runtest_setup(item):
+    reference_cache.begin(without_backend(item))
     if item.get_closest_marker("gpu") and "gpu" not in available_backends():
         pytest.skip("needs a GPU and its back end")
 

@@ -3,8 +3,11 @@
 import pytest
 import torch
 from lookups import MODES, assert_equal, check, from_bags, random_lookup
+from models import ONE_OF_EACH_AND_PORTABLE
 
 import dense_emb
+
+pytestmark = ONE_OF_EACH_AND_PORTABLE
 
 # Each case: changes to a good call of 2 tables, 2 features, 6 bags and 11 ids; then what the
 # message must name.
@@ -212,6 +215,7 @@ def test_too_many_rows_are_refused_at_once(backend, rows):
 
 
 @pytest.mark.parametrize("rows", [[2**32 - 2], [2**31, 2**31 - 2]], ids=str)
+@pytest.mark.backends("cpu", "sim", "portable", "gpu")
 def test_the_most_rows_allowed(backend, rows):
     tables = [backend.tensor([[3.0]]).expand(count, 1).requires_grad_() for count in rows]
     lookup = from_bags([[count - 1, 0] for count in rows], [], sparse=True).on(backend.device)

@@ -10,10 +10,13 @@ from lookups import (
     random_like,
     random_lookup,
 )
+from models import ONE_OF_EACH_AND_PORTABLE
 from torch.nn.utils import parametrize
 
 import dense_emb
 from dense_emb import EmbeddingBags, Table
+
+pytestmark = ONE_OF_EACH_AND_PORTABLE
 
 TABLES = {"user": Table(671, 16), "items": Table(9125, 16, mode="mean")}
 FEATURES = {"user": "user", "history": "items", "item": "items"}

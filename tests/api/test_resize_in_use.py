@@ -1,14 +1,18 @@
 """`resize` of a table that something else holds: hooks, a graph, other memory, or a thread."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from models import ONE_OF_EACH_AND_PORTABLE
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from dense_emb import EmbeddingBags, Table, optim
+
+pytestmark = ONE_OF_EACH_AND_PORTABLE
 
 
 def make_bags(rows=2, **options):
@@ -64,10 +68,13 @@ def test_an_optimizer_in_the_backward_trains_on(attach, kind):
     assert bags.a_weight.flatten().tolist() == pytest.approx(expected)
 
 
-def test_a_forgotten_fused_optimizer_grows_too():
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_forgotten_fused_optimizer_grows_too(frozen):
     bags = make_bags()
     optimizer = torch.optim.Adagrad(bags.parameters(), lr=1, fused=True)
+    (gc.freeze if frozen else gc.unfreeze)()
     bags.resize("a", 3)
+    assert (gc.get_freeze_count() > 0) == frozen
     assert optimizer.state[bags.a_weight]["sum"].shape == (3, 1)
 
 

@@ -8,9 +8,12 @@ import pytest
 import torch
 from compiling import reset_compiler_on_torch_2_11
 from lookups import assert_equal
+from models import ONE_OF_EACH_AND_PORTABLE
 from torch import optim as torch_optim
 
 from dense_emb import EmbeddingBags, Table, optim
+
+pytestmark = ONE_OF_EACH_AND_PORTABLE
 
 TABLES = {"user": Table(5, 2, hashed=True), "items": Table(4, 3, "mean", -1, init_std=0.1)}
 FEATURES = {"user": "user", "history": "items", "item": "items"}

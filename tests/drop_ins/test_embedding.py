@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from compiling import forget_other_tests_graphs
 from lookups import FLOAT_DTYPES, assert_equal
 from models import ONE_OF_EACH_BACKEND
 from modes import DispatchWatcher
@@ -218,7 +219,7 @@ def saved_script(module, ids):
 
 
 def compiled(module, ids):
-    torch.compiler.reset()
+    forget_other_tests_graphs()
     module.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     return module
 

@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from compiling import forget_other_tests_graphs
 from lookups import FLOAT_DTYPES, MODES, assert_equal
 from torch import nn
 
@@ -332,7 +333,7 @@ def test_fx_traces_a_model_that_holds_it(backend):
 @pytest.mark.backends("cpu-baseline", "sim32", "gpu")
 @pytest.mark.parametrize("options", [{}, {"max_norm": 2.0, "padding_idx": 2}], ids=str)
 def test_compile_needs_one_graph_for_any_batch(backend, options):
-    torch.compiler.reset()
+    forget_other_tests_graphs()
     ours, theirs = pair(backend, **options)
     ours.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     assert_same_step(ours, theirs, backend.tensor(IDS), backend.tensor(STARTS))

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from training import OPTIMIZERS, ROWS, Model, Reference, Twin, is_lazy
 
@@ -220,9 +221,9 @@ def save_and_load(run, rng):
     file.seek(0)
     weights, state, gradients = torch.load(file)
     run.model = Model(run.tables[0].device)
-    run.model.bags.resize("a", len(weights["bags.a_weight"]))
-    run.model.load_state_dict(weights)
     run.optimizer = run.new_optimizer()
+    run.model.bags.resize("a", len(weights["bags.a_weight"]), run.optimizer)
+    run.model.load_state_dict(weights)
     run.optimizer.load_state_dict(state)
     for table, gradient in zip(run.tables, gradients, strict=True):
         table.grad = gradient
@@ -232,8 +233,14 @@ def save_and_load(run, rng):
 def grow(run, rng):
     table = run.model.bags.a_weight
     rows = len(table)
-    run.model.bags.resize("a", rows + 2, None if run.is_twin else run.optimizer)
-    table.detach()[rows:] = 0.25
+    if not run.is_twin:
+        run.model.bags.resize("a", rows + 2, run.optimizer)
+        table.detach()[rows:] = 0.25
+        return
+    grown = nn.Parameter(pad(table.detach(), (0, 0, 0, 2), value=0.25))
+    grown.grad = None if table.grad is None else pad(table.grad, (0, 0, 0, 2))
+    run.model.bags.a_weight = run.optimizer.param_groups[0]["params"][0] = grown
+    run.optimizer.state[grown] = run.optimizer.state.pop(table, {})
 
 
 def run_program(run, seed):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from compiling import forget_other_tests_graphs
 from lookups import assert_equal, random_lookup
 from models import ONE_OF_EACH_BACKEND, assert_right, lookup_of, make_bags, make_batch
 
@@ -12,7 +13,7 @@ pytestmark = ONE_OF_EACH_BACKEND
 
 @pytest.fixture(autouse=True)
 def no_earlier_graphs():
-    torch.compiler.reset()
+    forget_other_tests_graphs()
 
 
 def compiled(function, **options):
@@ -46,6 +47,7 @@ def test_changing_batch_sizes_need_no_new_graph(backend, sizes, modes, weighted)
 
 
 def test_tables_tied_and_untied_after_compiling(backend):
+    torch.compiler.reset()  # a graph for untied tables would round each one's gradient apart
     bags, batch = make_bags(backend.device, dtype=torch.bfloat16), make_batch(backend.device, 9)
     module = compiled(bags)
     for table in (bags.a_weight, bags.b_weight):

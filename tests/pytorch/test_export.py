@@ -9,7 +9,8 @@ from models import ONE_OF_EACH_BACKEND, assert_right, lookup_of, make_bags, make
 
 import dense_emb
 
-pytestmark = ONE_OF_EACH_BACKEND
+# A program calls the operators that a module calls. Only its errors can differ in the simulator.
+pytestmark = pytest.mark.backends("cpu-baseline", "gpu")
 ANY = torch.export.Dim.DYNAMIC
 STRICT = pytest.mark.parametrize("strict", [False, True], ids=["traced", "strict"])
 
@@ -39,6 +40,7 @@ def test_a_loaded_program_trains_on_another_batch_size(backend, strict, sizes, m
     assert_right(output, lookup_of(loaded, batch, modes))
 
 
+@ONE_OF_EACH_BACKEND
 def test_a_decomposed_program_with_tied_tables_runs_and_checks_its_ids(backend):
     bags, batch = make_bags(backend.device), make_batch(backend.device)
     bags.b_weight = bags.a_weight

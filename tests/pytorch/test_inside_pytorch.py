@@ -9,11 +9,13 @@ import pytest
 import reference
 import torch
 from lookups import assert_equal
-from models import assert_right, lookup_of, make_bags, make_batch
+from models import ONE_OF_EACH_AND_PORTABLE, assert_right, lookup_of, make_bags, make_batch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import dense_emb
+
+pytestmark = ONE_OF_EACH_AND_PORTABLE
 
 
 @pytest.fixture

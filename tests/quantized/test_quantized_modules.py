@@ -5,6 +5,7 @@ Compiling an AOTInductor package is slow, so the one of tests/serving has them t
 
 import pytest
 import torch
+from compiling import forget_other_tests_graphs
 from faults import error_from
 from lookups import Lookup, assert_equal, from_bags
 from models import ONE_OF_EACH_BACKEND, lookup_of, make_bags, make_batch
@@ -199,7 +200,7 @@ def export(model):
 
 @ONE_OF_EACH_BACKEND
 def test_compile_needs_one_graph_for_every_batch_size(backend):
-    torch.compiler.reset()
+    forget_other_tests_graphs()
     model = Model(backend.device)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     model.check(compiled, 7)

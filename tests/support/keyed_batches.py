@@ -65,10 +65,14 @@ class Batch:
         blocks = []
         for name, (_, width, pooling, keys) in TABLES.items():
             for key in keys:
-                rows = [tables[name].new_zeros(0, width).double()]
-                for bag, weights in zip(self.bags[key], self.weights[key], strict=True):
-                    terms = tables[name].double()[bag] * (weights[:, None] if weighted else 1)
-                    divisor = max(len(bag), 1) if pooling == PoolingType.MEAN else 1
-                    rows.append(terms.sum(0, keepdim=True) / divisor)
-                blocks.append(torch.cat(rows)[self.inverse[key] if self.inverse else slice(None)])
+                lengths = torch.tensor([len(bag) for bag in self.bags[key]], dtype=torch.int64)
+                ids = torch.cat([lengths[:0], *self.bags[key]])
+                terms = tables[name].double()[ids]
+                if weighted:
+                    terms = terms * torch.cat([torch.empty(0), *self.weights[key]])[:, None]
+                bag_of_id = torch.arange(len(lengths)).repeat_interleave(lengths)
+                rows = terms.new_zeros(len(lengths), width).index_add(0, bag_of_id, terms)
+                if pooling == PoolingType.MEAN:
+                    rows = rows / lengths.clamp(min=1)[:, None]
+                blocks.append(rows[self.inverse[key] if self.inverse else slice(None)])
         return torch.cat(blocks, dim=1)

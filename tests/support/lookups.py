@@ -179,7 +179,7 @@ def assert_matches_reference(actual, lookup, gradient, *, exact_sums=False):
     accumulator = torch.promote_types(dtype, torch.float32)
     for name, tensor in named(actual).items():
         if exact_sums:
-            terms[name].clamp_(max=1)
+            terms[name] = terms[name].clamp(max=1)
         _assert_within_rounding(
             name, tensor, exact[name], magnitude[name], terms[name], accumulator
         )

@@ -8,6 +8,8 @@ import dense_emb
 
 # Tracing is slow, and knows nothing of instruction sets or warp widths.
 ONE_OF_EACH_BACKEND = pytest.mark.backends("cpu-baseline", "sim32", "gpu")
+# Nor do Python code and argument checks, but they do know the portable path.
+ONE_OF_EACH_AND_PORTABLE = pytest.mark.backends("cpu-baseline", "sim32", "portable", "gpu")
 
 
 def make_bags(device, modes=("sum", "mean"), **options):

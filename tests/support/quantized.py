@@ -6,6 +6,7 @@ import layouts
 import reference
 import torch
 from lookups import _assert_within_rounding, random_lookup
+from reference_cache import once_for_all_backends
 
 from dense_emb._autograd import router
 from dense_emb._core.arguments import flatten_batch_sizes, mode_number, per_table
@@ -75,16 +76,21 @@ def pool(lookup, tables, bits):
     return router.lookup(inputs, layout, tables, lookup.output_dtype, bits=bits)
 
 
-def assert_right(output, lookup, tables, bits):
-    """Within float32 summation of the products and of the biases, and one rounding."""
-    assert output.dtype == (lookup.output_dtype or torch.float32)
+@once_for_all_backends
+def _exact_magnitude_and_terms(lookup, tables, bits):
     magnitudes = [
         sum(map(torch.abs, terms_of(table, weight.shape[1], bits)))
         for table, weight in zip(tables, lookup.weights, strict=True)
     ]
     positive = lookup.but(weights=magnitudes).map_floats(torch.abs)
     ones = lookup.but(mode="sum").map_floats(torch.ones_like)
-    exact, magnitude, terms = map(reference.output, (lookup, positive, ones))
+    return [reference.output(each) for each in (lookup, positive, ones)]
+
+
+def assert_right(output, lookup, tables, bits):
+    """Within float32 summation of the products and of the biases, and one rounding."""
+    assert output.dtype == (lookup.output_dtype or torch.float32)
+    exact, magnitude, terms = _exact_magnitude_and_terms(lookup, tables, bits)
     _assert_within_rounding("the output", output.cpu(), exact, magnitude, terms, torch.float32)
 
 

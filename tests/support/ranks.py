@@ -121,6 +121,7 @@ def _receive(pipe):
 
 def _serve(pipe, rank, size, store, device_type):
     gc.freeze()  # or the first collection would copy every page that the fork shares
+    gc.set_threshold(50_000)
     os.environ.update(LOOPBACK | NCCL_LOOPBACK)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))

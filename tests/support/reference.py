@@ -6,6 +6,7 @@ Every function takes a `lookups.Lookup`. Gradients come from autograd.
 from typing import NamedTuple
 
 import torch
+from reference_cache import once_for_all_backends
 
 
 class Results(NamedTuple):
@@ -110,6 +111,7 @@ def _results(lookup, features, gradient, change):
     )
 
 
+@once_for_all_backends
 def results(lookup, gradient):
     """Three `Results`: each element's exact value, the sum of its terms' magnitudes, and the number
     of those terms. The last two bound the error of a floating-point sum."""

@@ -113,4 +113,4 @@ def assert_same_parameters(model, twin):
 
 
 def is_lazy(gradient):
-    return repr(gradient).startswith("LazyGradient(")
+    return type(gradient) is not torch.Tensor and repr(gradient).startswith("LazyGradient(")
