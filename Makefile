@@ -2,6 +2,7 @@
 #
 #   make demo [DATA=ml-latest-small]   trains a ranking model
 #   make test [ARGS="-k pooling"]      runs the tests on every back end that this machine has
+#   make test-large                    runs those that need gigabytes, which `make test` leaves out
 #   make lint                          checks style and types
 #   make peers                         adds FBGEMM and TorchRec, for their tests and benchmarks
 
@@ -12,9 +13,11 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 BUILD := $(BIN)/python -m pip install --verbose --no-build-isolation --no-deps --editable .
+# Some of the tests' packages ask for torch. With this beside them, pip may not replace it.
+SAME_TORCH = "torch==$$($(BIN)/python -c "from importlib import metadata; print(metadata.version('torch'))")"
 listed = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
-.PHONY: demo test lint build peers tools clean
+.PHONY: demo test test-large lint build peers tools clean
 
 demo: .venv/has-torch
 	$(BUILD)
@@ -23,8 +26,12 @@ demo: .venv/has-torch
 build: .venv/has-torch
 	DENSE_EMB_BUILD=$${DENSE_EMB_BUILD:-auto},sim $(BUILD)
 
+# Each worker takes one long stretch of the tests, so few imports and compiles are done twice.
 test: build tools
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not large" $(ARGS)
+
+test-large: build tools
+	$(BIN)/python -m pytest -n 2 -m large $(ARGS)
 
 lint: tools .venv/has-linters
 	$(BIN)/ruff check
@@ -51,7 +58,7 @@ clean:
 	touch $@
 
 .venv/has-tools: .venv/has-torch
-	$(INSTALL) $(call listed,test) $(call listed,benchmark)
+	$(INSTALL) $(SAME_TORCH) $(call listed,test) $(call listed,benchmark)
 	touch $@
 
 .venv/has-linters: .venv/has-torch
@@ -61,5 +68,5 @@ clean:
 # Without their dependencies, since TorchRec asks for the CUDA build of FBGEMM.
 .venv/has-peers: .venv/has-torch
 	$(INSTALL) --no-deps "fbgemm-gpu-cpu==1.8.*" "torchrec==1.8.*"
-	$(INSTALL) --no-warn-conflicts torchmetrics tqdm pyre-extensions iopath tensordict click
+	$(INSTALL) --no-warn-conflicts $(SAME_TORCH) torchmetrics tqdm pyre-extensions iopath tensordict click
 	touch $@
