@@ -49,6 +49,8 @@ def operator(name):
 def test_saved_programs_can_still_call_every_operator():
     names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("dense_emb::")]
     never_stored = ".planned", "::lazy_pool", "::check_readable"
+    # These compare the ranks' batches, and exist once `dense_emb.distributed` is imported.
+    never_stored += "::batch_checksums", "::require_equal_checksums", "::require_close_gradients"
     names = [name for name in names if not any(part in name for part in never_stored)]
     schemas = {name: COMMON + rest for name, rest in RELEASED.items()} | {"aot_pool": AOT_POOL}
     schemas |= QUANTIZED
