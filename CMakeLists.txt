@@ -36,12 +36,13 @@ endfunction()
 
 # The CPU kernels, which need neither torch nor Python.
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*/*.cpp)
-list(FILTER cpu_sources EXCLUDE REGEX "/row_kernels.cpp$")
+list(FILTER cpu_sources EXCLUDE REGEX "_kernels.cpp$")
 add_library(cpu_kernels STATIC ${cpu_sources})
 export_symbols(cpu_kernels)
 
 function(add_instruction_set name)
-  add_library(row_kernels_${name} OBJECT csrc/cpu/common/row_kernels.cpp)
+  add_library(row_kernels_${name} OBJECT
+    csrc/cpu/forward/forward_kernels.cpp csrc/cpu/backward/backward_kernels.cpp)
   target_compile_definitions(row_kernels_${name} PRIVATE DE_INSTRUCTION_SET=${name})
   target_compile_options(row_kernels_${name} PRIVATE -ffp-contract=fast ${ARGN})
   if(NOT DENSE_EMB_SANITIZE)
@@ -53,8 +54,8 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c -mbmi2)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mbmi2)
 endif()
 
 if(DENSE_EMB_TORCH_DIR)

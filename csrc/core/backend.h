@@ -22,6 +22,9 @@ class Context {
     return static_cast<T*>(allocate(count * sizeof(T)));
   }
 
+  // The most CPU threads that `run_on_threads` would use.
+  virtual int thread_count() const { return 1; }
+
   // Runs `work` once on each of at most `threads` CPU threads, and gives each a different number
   // below `threads`, evenly spaced. `work` must not throw.
   virtual void run_on_threads(int64_t threads, const std::function<void(int64_t)>& work) = 0;

@@ -26,6 +26,7 @@ class OperatorContext final : public Context {
   // Runs `work`, which may make calls of its own, under the caller's floating-point flags.
   void run_as_caller(const std::function<void()>& work) const;
 
+  int thread_count() const override { return torch::stable::get_num_threads(); }
   void run_on_threads(int64_t threads, const std::function<void(int64_t)>& work) override;
 
  private:

@@ -8,6 +8,7 @@ from lookups import (
     MODES,
     Lookup,
     assert_equal,
+    assert_same_bits,
     check,
     offsets_of,
     random_lookup,
@@ -15,7 +16,19 @@ from lookups import (
     same_bits,
 )
 from sizes import around, check_exactly, in_bags, pooled, with_uses
+from steps import (
+    assert_same_tables,
+    check_norms,
+    check_step,
+    copies_of,
+    gradient_norms,
+    lookup_term,
+    new_table,
+    update_tables,
+)
 from torch.nn.functional import pad
+
+from dense_emb._core.rules import Rule
 
 EACH_MODE = pytest.mark.parametrize("mode", MODES)
 CPU = pytest.mark.backends("cpu")
@@ -121,18 +134,129 @@ def test_bags_on_either_side_of_a_cpu_task(backend, mode, bags):
     check_exactly(backend, pooled([(bags * 10 // 3, 24)], [[1] * bags], mode))
 
 
+def check_every_destination(backend, lookup):
+    """A dense gradient, a sparse one, a step and the norms."""
+    for sparse in (False, True):
+        check_exactly(backend, lookup.but(sparse=sparse))
+    terms = [lookup_term(backend, lookup)]
+    tables = [new_table(backend, Rule.ROWWISE_ADAGRAD, w, trained=True) for w in lookup.weights]
+    check_step(Rule.ROWWISE_ADAGRAD, terms, tables)
+    check_norms(terms, lookup.weights)
+
+
 @CPU
-@pytest.mark.parametrize("ids", [*around(2 * 2048, 4 * 2048), 257 * 2048])
-@pytest.mark.parametrize("rows", [3, 256, 257, 70_000])
-def test_ids_on_either_side_of_a_cpu_sort_bucket(backend, ids, rows):
-    # A dense gradient this small would need no sort.
-    check_exactly(backend, pooled([(rows, 1)], [in_bags(ids, 64)], sparse=True))
+@pytest.mark.parametrize("ids", [*around((1 << 20) // 68), *around(2 * 8192, 3 * 8192)])
+@pytest.mark.parametrize("rows", [3, 256, 257, 140_000])
+def test_ids_on_either_side_of_a_cpu_bucket(backend, ids, rows):
+    # A table is split by its work if it is alone, and by its ids if a second one has far more work.
+    shapes = [(rows, 1), (9, 1024)][: 1 if ids < 16_000 else 2]
+    lengths = [[ids - 70, 70], [600, 600]][: len(shapes)]
+    check_every_destination(backend, random_lookup(shapes, lengths))
+
+
+@pytest.mark.backends("cpu-baseline")
+@pytest.mark.parametrize("ids", [256 * 8192, 256 * 8192 + 1])
+def test_ids_on_either_side_of_the_most_cpu_buckets(backend, ids):
+    check_exactly(backend, random_lookup([(257, 1)], [in_bags(ids, 64)], sparse=True))
+
+
+@CPU
+@EACH_MODE
+@pytest.mark.parametrize("padding", [None, 1])
+def test_a_cpu_chunk_ends_within_a_bag_or_between_features(backend, mode, padding):
+    # A chunk is 8,192 ids of one table. Its first and third end with a feature, and one has no ids.
+    lengths = [[0, 8190, 2], [1, 2, 3], [0, 0, 0], [100, 16_284, 0], [0, 5, 0]]
+    options = {"feature_table_map": [0, 1, 0, 0, 0], "padding_idx": padding}
+    check_every_destination(backend, pooled([(4000, 34), (5, 2)], lengths, mode, **options))
+
+
+@CPU
+@pytest.mark.parametrize("rows", [*around(64 * 72, 64**2 * 72, 64**3 * 72, 64**4 * 72), 2**32 - 2])
+def test_rows_on_either_side_of_another_cpu_bitmap(backend, rows):
+    # A bitmap has a word for each id, and 64 more. These rows differ in high bits or in low ones.
+    ids = torch.tensor([rows - 1, 0, rows // 2, 64, rows - 2, 0, 63, rows - 1])
+    table = torch.ones(1, 1).expand(rows, 1).requires_grad_()
+    output = Lookup(ids, [table], torch.arange(9), sparse=True)()
+    (gradient,) = torch.autograd.grad(output, table, 2.0 ** torch.arange(8)[:, None])
+    assert gradient._indices().tolist() == [[0, 63, 64, rows // 2, rows - 2, rows - 1]]
+    assert gradient._values().flatten().tolist() == [34, 64, 8, 4, 16, 129]
+
+
+@CPU
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("rows", "most_uses"), [(2048, 1024), (2049, 1024), (2048, 1025)])
+def test_cpu_slots_give_the_bits_of_registers(backend, dtype, weighted, rows, most_uses):
+    # Slots take rows of up to 32 columns, 256 KiB of them, unless one has more than 1,024 terms.
+    uses = [most_uses, 3, 2] + [1] * (rows - 3)
+    lengths = [in_bags(sum(uses), 5)]
+    wide = random_lookup([(rows, 33)], lengths, dtype=dtype, weighted=weighted, sparse=True)
+    wide = with_uses(wide, uses)
+    gradient = torch.randn(len(lengths[0]), 33).to(dtype)
+    expected = run(backend, wide, lambda _: gradient).table_gradients[0]._values()
+    for width in (1, 2, 3, 5, 8, 9, 16, 17, 31, 32):
+        narrow = wide.but(weights=[wide.weights[0][:, :width]])
+        results = run(backend, narrow, lambda output: gradient[:, : output.shape[1]])
+        assert same_bits(results.table_gradients[0]._values(), expected[:, :width])
+    check_every_destination(backend, narrow)
+
+
+@CPU
+@pytest.mark.parametrize("rows_in_use", around(1100))
+@pytest.mark.parametrize("uses", [[1], [2], [1, 1, 3]], ids=["once", "twice", "mixed"])
+def test_on_either_side_of_half_the_rows_in_use(backend, rows_in_use, uses):
+    # With fewer, the CPU takes the rows that have one id first, in windows of 1,024.
+    uses = (uses * rows_in_use)[:rows_in_use]
+    lookup = random_lookup([(2200, 36)], [in_bags(sum(uses), 3)])
+    check_every_destination(backend, with_uses(lookup, uses))
+
+
+@CPU
+@pytest.mark.parametrize("rows", [100, 20_000])
+@pytest.mark.parametrize("last", [-1, -2, -3], ids=["in-order", "repeated", "falling"])
+def test_ids_that_are_in_order_or_nearly(backend, rows, last):
+    lookup = random_lookup([(rows, 9)], [[1] * rows]).but(indices=torch.arange(rows))
+    lookup.indices[-1] = rows + last
+    check_every_destination(backend, lookup)
+
+
+@CPU
+@pytest.mark.parametrize(("width", "mode"), [(4, "sum"), (72, "mean"), (72, "max")])
+def test_threads_share_a_crowded_cpu_bucket(backend, set_threads, width, mode):
+    # Ids are numbered by their frequency, so the first bucket has most of them.
+    lookup = pooled([(40_000, width), (7, width)], [[10] * 4000, [1] * 4000], mode)
+    lookup.indices[:40_000] = (40_000 ** torch.rand(40_000) ** 2).long() - 1
+    sources = [lookup_term(backend, lookup).source]
+    start = [new_table(backend, Rule.ADAGRAD, weight, trained=True) for weight in lookup.weights]
+    results = []
+    for threads in (1, 2, 7):
+        set_threads(threads)
+        tables = copies_of(start)
+        update_tables(Rule.ADAGRAD, sources, tables)
+        norms = torch.stack(gradient_norms(sources, lookup.weights, 2))
+        results.append((tables, norms, run(backend, lookup), run(backend, lookup.but(sparse=True))))
+    for tables, norms, dense, sparse in results[1:]:
+        assert_same_tables(tables, results[0][0])
+        assert same_bits(norms, results[0][1])
+        assert_same_bits(dense, results[0][2])
+        assert_same_bits(sparse, results[0][3])
+    check_every_destination(backend, lookup)
+
+
+@CPU
+@pytest.mark.parametrize("entry", around(2**15))
+def test_offsets_on_either_side_of_a_cpu_task(backend, entry):
+    lookup = random_lookup([(5, 1)], [[1] * (2**15 + 2)])
+    check(backend, lookup)
+    lookup.offsets[entry] -= 2
+    with pytest.raises(ValueError, match=rf"offsets\[{entry}\]"):
+        lookup()
 
 
 @CPU
 @pytest.mark.parametrize("mode", ["sum", "mean"])
 @pytest.mark.parametrize("rows", around((512 << 10) // 32))
-def test_tables_on_either_side_of_needing_a_cpu_sort(backend, mode, rows):
+def test_tables_on_either_side_of_needing_cpu_buckets(backend, mode, rows):
     uses = [*range(10), *around(512, 1024), 0, 2048]
     lookup = with_uses(pooled([(rows, 8)], [in_bags(sum(uses), 16)], mode, padding_idx=3), uses)
     lookup.indices[0] = rows - 1
@@ -141,7 +265,7 @@ def test_tables_on_either_side_of_needing_a_cpu_sort(backend, mode, rows):
 
 @CPU
 @pytest.mark.parametrize("steps", around((4 << 20) // 128))
-def test_work_on_either_side_of_needing_a_cpu_sort(backend, steps):
+def test_work_on_either_side_of_needing_cpu_buckets(backend, steps):
     # Each id and each bag counts 64 bytes more than a row's own 64. The other table stays small.
     lengths = [[steps - 2 - 100, 100], [3, 4]]
     check_exactly(backend, pooled([(50, 16), (9, 5)], lengths))

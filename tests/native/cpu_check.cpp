@@ -114,6 +114,7 @@ bool matches(const char* name, const Numbers& actual, const std::vector<Sum>& ex
 
 class TwoThreads final : public Context {
  public:
+  int thread_count() const override { return 2; }
   void run_on_threads(int64_t threads, const std::function<void(int64_t)>& work) override {
     if (threads < 2) return work(0);
     std::thread other(work, threads / 2);

@@ -8,14 +8,14 @@
 namespace dense_emb::cpu::DE_INSTRUCTION_SET {
 namespace {
 
-DE_INLINE RowFormat format_of_sums(int64_t count) {
-  return {count, sizeof(float), DType::kFloat32};
+// How far ahead gradient rows are prefetched. Their stride is often a large power of two, which
+// leaves them few places in the first-level cache.
+DE_INLINE int terms_ahead(int64_t width) {
+  const int64_t rows = 512 / buffer_stride(width);
+  return rows < 2 ? 2 : rows < kPrefetchDistance ? rows : kPrefetchDistance;
 }
 
-// A norm reads all rows as one, with the zeros between them.
-DE_INLINE int64_t extent(const RowConsumer& norm, const SummedRows& rows) {
-  return (rows.count - 1) * rows.stride + norm.width;
-}
+DE_INLINE const float* floats(const char* row) { return reinterpret_cast<const float*>(row); }
 
 template <int N>
 DE_INLINE Floats<N> magnitudes(Floats<N> values) {
@@ -30,36 +30,54 @@ class RowUpdates {
       : table_(updater.table),
         format_{updater.width, table_.column_stride, kDType},
         update_(updater.update),
-        factors_(factors) {}
+        factors_(factors),
+        rows_ahead_(updater.prefetch_distance),
+        terms_ahead_(terms_ahead(updater.width)) {}
 
   DE_INLINE void apply(const SummedRows rows) const {
-    bool is_used[SummedRows::kMostRows];
-    float squares[SummedRows::kMostRows], step_sizes[SummedRows::kMostRows];
-    for (int i = 0; i < rows.count; ++i) {
-      const float* sums = rows.sums + i * rows.stride;
-      is_used[i] = !is_all_zeros(sums);
-      if (kIsRowwise) squares[i] = sum_of_squares(rows.segments[i].row, sums);
-    }
-    // In a loop of its own, so that the processor overlaps the divisions and square roots.
-    for (int i = 0; kIsRowwise && i < rows.count; ++i) {
-      if (!is_used[i]) continue;
-      float& sum = update_.state[0][rows.segments[i].row];
-      step_sizes[i] = rowwise_step_size(factors_, squares[i], table_.width, sum, SquareRoot());
-    }
-    for (int i = 0; i < rows.count; ++i) {
-      if (!is_used[i]) continue;
-      update(rows.segments[i].row, rows.sums + i * rows.stride,
-             kIsRowwise ? step_sizes[i] : factors_.step_size);
+    if constexpr (kRule != Rule::kRowwiseAdagrad) {
+      for (int i = 0; i < rows.count; ++i) {
+        if (is_used(rows, i)) update(rows, i, factors_.step_size);
+      }
+    } else {
+      const int at_once = rows_at_once(format_.width);
+      for (int first = 0; first < rows.count; first += at_once) {
+        const int count = rows.count - first < at_once ? rows.count - first : at_once;
+        apply_rowwise({rows.rows + first, rows.sums + first, count});
+      }
     }
   }
 
  private:
-  static constexpr bool kIsRowwise = kRule == Rule::kRowwiseAdagrad;
+  static constexpr int kStates = column_states(kRule);
+
+  DE_INLINE void apply_rowwise(const SummedRows rows) const {
+    bool used[SummedRows::kMostAtOnce];
+    float squares[SummedRows::kMostAtOnce], step_sizes[SummedRows::kMostAtOnce];
+    for (int i = 0; i < rows.count; ++i) {
+      prefetch(address(update_.state[0] + rows.rows[i + rows_ahead_]));
+      used[i] = is_used(rows, i);
+      squares[i] = sum_of_squares(rows, i);
+    }
+    // In a loop of its own, so that the processor overlaps the divisions and square roots.
+    for (int i = 0; i < rows.count; ++i) {
+      if (!used[i]) continue;
+      float& sum = update_.state[0][rows.rows[i]];
+      step_sizes[i] = rowwise_step_size(factors_, squares[i], table_.width, sum, SquareRoot());
+    }
+    for (int i = 0; i < rows.count; ++i) {
+      if (used[i]) update(rows, i, step_sizes[i]);
+    }
+  }
+
+  DE_INLINE bool is_used(const SummedRows& rows, int i) const {
+    return !is_all_zeros(floats(rows.sums[i]));
+  }
 
   DE_INLINE bool is_all_zeros(const float* sums) const {
     if (DE_LIKELY(scaled(factors_, sums[0]) != 0)) return false;
     return 0 == sum_columns<DType::kFloat32>(
-                    format_of_sums(format_.width), [&](auto lanes, int64_t column) {
+                    float_columns(format_.width), [&](auto lanes, int64_t column) {
                       constexpr int N = decltype(lanes)::kCount;
                       return magnitudes<N>(scaled(factors_, read<Floats<N>>(sums + column)));
                     });
@@ -71,19 +89,36 @@ class RowUpdates {
                              load<kDType, N>(weights + column * format_.column_stride));
   }
 
-  DE_INLINE float sum_of_squares(uint32_t row, const float* sums) const {
-    return sum_columns<kDType>(format_, [&](auto lanes, int64_t column) {
-      const auto values = gradient<decltype(lanes)::kCount>(sums, table_.row(row), column);
-      return values * values;
-    });
+  DE_INLINE float sum_of_squares(const SummedRows& rows, int i) const {
+    const float* const sums = floats(rows.sums[i]);
+    const float* const later_sums = floats(rows.sums[i + terms_ahead_]);
+    const char* const weights = table_.row(rows.rows[i]);
+    LaneSums squares;
+    for_columns<kDType>(
+        format_,
+        [&](auto lanes, int64_t column) {
+          const auto values = gradient<decltype(lanes)::kCount>(sums, weights, column);
+          squares.add(lanes, values * values);
+        },
+        [&](int64_t column) { prefetch(address(later_sums + column)); });
+    return squares.total();
   }
 
-  DE_INLINE void update(uint32_t row, const float* sums, float step_size) const {
-    constexpr int kStates = column_states(kRule);
+  DE_INLINE void update(const SummedRows& rows, int i, float step_size) const {
+    const uint32_t row = rows.rows[i], later_row = rows.rows[i + rows_ahead_];
+    const float* const sums = floats(rows.sums[i]);
+    const float* const later_sums = floats(rows.sums[i + terms_ahead_]);
     char* const weights = table_.row(row);
-    const int64_t first = row * format_.width;
+    const char* const later_weights = table_.row(later_row);
+    const int64_t first = row * format_.width, later_first = later_row * format_.width;
+    const auto prefetch_at = [&](int64_t column) {
+      if (kRule != Rule::kRowwiseAdagrad) prefetch(address(later_sums + column));
+      prefetch(address(later_weights + column * kSize<kDType>));
+      if constexpr (kStates > 0) prefetch(address(update_.state[0] + later_first + column));
+      if constexpr (kStates > 1) prefetch(address(update_.state[1] + later_first + column));
+    };
     const uint32_t row_key = random_key_of_row(factors_, update_.first_row + row);
-    for_columns<kDType>(format_, [&](auto lanes, int64_t column) {
+    const auto update_columns = [&](auto lanes, int64_t column) {
       constexpr int N = decltype(lanes)::kCount;
       char* const address = weights + column * format_.column_stride;
       Floats<N> state[2] = {};
@@ -99,13 +134,16 @@ class RowUpdates {
         weight = rounded_stochastically(kDType, weight, random);
       }
       write(address, rounded<kDType, N>(weight));
-    });
+    };
+    for_columns<kDType>(format_, update_columns, prefetch_at);
   }
 
   const Table table_;
   const RowFormat format_;
   const TableUpdate update_;
   const StepFactors factors_;
+  const int rows_ahead_;
+  const int terms_ahead_;
 };
 
 template <Rule kRule, DType kDType>
@@ -132,24 +170,49 @@ RowConsumer::Take updater(Rule rule, DType table_dtype) {
   return take;
 }
 
-// Adds the rows' magnitudes, or their squares. It sums them again if a float was too narrow.
+// Calls `body(lanes, values)` for all the sums of rows [first, end).
+template <class Body>
+DE_INLINE void for_sums(const SummedRows& rows, int first, int end, int64_t width,
+                        const Body& body) {
+  const int distance = terms_ahead(width);
+  for (int i = first; i < end; ++i) {
+    const float* const sums = floats(rows.sums[i]);
+    const float* const later_sums = floats(rows.sums[i + distance]);
+    for_columns<DType::kFloat32>(
+        float_columns(width),
+        [&](auto lanes, int64_t column) {
+          body(lanes, read<Floats<decltype(lanes)::kCount>>(sums + column));
+        },
+        [&](int64_t column) { prefetch(address(later_sums + column)); });
+  }
+}
+
+// Of the rows' magnitudes, or of their squares. It sums them again if a float was too narrow.
 template <int kPower>
-__attribute__((flatten)) void add_powers(RowConsumer& norm, const SummedRows& rows) {
+DE_INLINE double sum_of_powers(const SummedRows& rows, int first, int end, int64_t width) {
   const auto sum_with = [&](float factor) {
-    const float sum = sum_columns<DType::kFloat32>(
-        format_of_sums(extent(norm, rows)), [&](auto lanes, int64_t column) {
-          constexpr int N = decltype(lanes)::kCount;
-          const Floats<N> values = factor * read<Floats<N>>(rows.sums + column);
-          return kPower == 2 ? values * values : magnitudes<N>(values);
-        });
-    return sum / power(factor, kPower);
+    LaneSums sums;
+    for_sums(rows, first, end, width, [&](auto lanes, auto values) {
+      values *= factor;
+      sums.add(lanes, kPower == 2 ? values * values : magnitudes<decltype(lanes)::kCount>(values));
+    });
+    return sums.total() / power(factor, kPower);
   };
   double sum = sum_with(1);
   const bool overflowed = __builtin_isinf(sum);
   if (DE_UNLIKELY(overflowed || sum < power(1 / GradientNorms::kSafeRange, 2))) {
     sum = sum_with(overflowed ? 1 / GradientNorms::kRescale : GradientNorms::kRescale);
   }
-  static_cast<RowNorm&>(norm).total += sum;
+  return sum;
+}
+
+template <int kPower>
+__attribute__((flatten)) void add_powers(RowConsumer& norm, const SummedRows& rows) {
+  const int at_once = rows_at_once(norm.width);
+  for (int first = 0; first < rows.count; first += at_once) {
+    const int end = rows.count - first < at_once ? rows.count : first + at_once;
+    static_cast<RowNorm&>(norm).total += sum_of_powers<kPower>(rows, first, end, norm.width);
+  }
 }
 
 // Magnitudes are in the order of their bits, with NaN above infinity.
@@ -161,9 +224,9 @@ DE_INLINE int32_t largest_lane(Ints<N> bits) {
 __attribute__((flatten)) void keep_largest(RowConsumer& norm, const SummedRows& rows) {
   double& total = static_cast<RowNorm&>(norm).total;
   Ints<kNativeLanes> largest = Ints<kNativeLanes>{} + bit_cast<int32_t>(static_cast<float>(total));
-  for_columns<DType::kFloat32>(format_of_sums(extent(norm, rows)), [&](auto lanes, int64_t column) {
+  for_sums(rows, 0, rows.count, norm.width, [&](auto lanes, auto values) {
     constexpr int N = decltype(lanes)::kCount;
-    const Ints<N> bits = read<Ints<N>>(rows.sums + column) & 0x7fffffff;
+    const Ints<N> bits = bit_cast<Ints<N>>(values) & 0x7fffffff;
     Ints<kNativeLanes> next = {};
     if constexpr (N == kNativeLanes) {
       next = bits;

@@ -1,161 +1,382 @@
 #include "cpu/backward/row_tasks.h"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
-#include "cpu/common/row_summer.h"
+#include "cpu/backward/in_blocks.h"
 
 namespace dense_emb::cpu {
 namespace {
 
-// Finds what an entry adds to its row. It is a copy, so that it stays in registers.
-class Terms {
- public:
-  Terms(const Lookup& lookup, const SortedIds& sorted)
-      : slices_(lookup.slices.data()),
-        sample_weights_(lookup.sample_weights),
-        bags_(sorted.bags),
-        bag_of_position_(sorted.bag_of_position) {}
+// Of all threads together. Beyond this they have fewer slots or, for huge rows, are fewer.
+constexpr int64_t kMostBufferBytes = 16 << 20;
+constexpr int64_t kMostSlotBytes = 256 << 10;  // of one thread
 
-  int32_t bag(Entry entry) const {
-    return bag_of_position_ ? bag_of_position_[entry.payload] : entry.payload;
+static_assert(GroupingArrays::kSpareEntries >= IdBuckets::kSpareEntries);
+
+// Both of these list the groups, and turn each slot's number of ids into the place of its first.
+// Here the cursors will have reached the ends once the payloads are placed.
+RowGroups order_by_row(const GroupingArrays arrays, int32_t slots) {
+  for (int32_t slot = 0, start = 0; slot < slots; ++slot) {
+    start += std::exchange(arrays.cursors[slot], start);
   }
-  const Slice& slice(int32_t bag) const { return slices_[bags_[bag].slice]; }
-  const char* gradient(int32_t bag) const { return slice(bag).pooled_row(bag); }
-  float scale(Entry entry, int32_t bag) const {
-    return sample_weights_ ? bags_[bag].scale * sample_weights_[entry.payload] : bags_[bag].scale;
-  }
-
- private:
-  const Slice* slices_;
-  const float* sample_weights_;
-  const BagSource* bags_;
-  const int32_t* bag_of_position_;
-};
-
-// The same for the usual table, which one slice reads with SUM and no sample weights.
-struct PlainTerms {
-  const Slice slice;
-
-  int32_t bag(Entry entry) const { return entry.payload; }
-  const char* gradient(int32_t bag) const { return slice.pooled_row(bag); }
-  float scale(Entry, int32_t) const { return 1; }
-};
-
-// No branch depends on where a row ends, which cannot be predicted.
-template <class AnyTerms>
-void fill_window(const AnyTerms terms, const Entry* entries, int count, RowWindow& window) {
-  int64_t segment = 0;
-  uint32_t row = entries[0].row;
-  for (int i = 0; i < count; ++i) {
-    const Entry entry = entries[i];
-    const int32_t bag = terms.bag(entry);
-    window.terms[i] = terms.gradient(bag);
-    window.scales[i] = terms.scale(entry, bag);
-    segment += entry.row != row;
-    window.segments[segment].row = row = entry.row;
-    window.segments[segment].end = i + 1;
-  }
-  window.segment_count = segment + 1;
-  std::fill_n(window.terms + count, kPrefetchDistance, window.terms[count - 1]);
+  return {arrays.rows, arrays.cursors, arrays.grouped_payloads, slots, 0};
 }
 
-void sum_long_row(const Terms terms, const Entry* begin, const Entry* end, RowFormat format,
-                  float* sums) {
-  RowSummer summer(format, {DType::kFloat32, false, false});
-  for (const Entry* entry = begin; entry < end; ++entry) {
-    const int32_t bag = terms.bag(*entry);
-    summer.add(terms.gradient(bag), terms.scale(*entry, bag));
-  }
-  summer.finish(reinterpret_cast<char*>(sums), 1);
-  summer.flush();
-}
-
-void sum_row_with_max(const Terms terms, const Entry* begin, const Entry* end, RowFormat format,
-                      const int32_t* max_indices, float* sums) {
-  const RowKernels& kernels = column_kernels(format.width);
-  std::fill_n(sums, format.width, 0.0f);
-  for (const Entry* entry = begin; entry < end; ++entry) {
-    const int32_t bag = terms.bag(*entry);
-    const Slice& slice = terms.slice(bag);
-    kernels.add_at_max(slice.pooled_row(bag), format, terms.scale(*entry, bag), entry->payload,
-                       slice.mode == Mode::kMax ? max_indices + slice.packed_row(bag) : nullptr,
-                       sums);
-  }
+// The rows with one id need no sum, and no branch that cannot be predicted, once they are apart:
+//
+//   rows      2 4 7 9   becomes   rows      4 9 | 2 7
+//   cursors   2 1 3 1             ends      1 2 | 4 7
+//                                 cursors   2 0 4 1
+RowGroups order_singles_first(const GroupingArrays arrays, int32_t slots) {
+  const int32_t singles = std::count(arrays.cursors, arrays.cursors + slots, 1);
+  int32_t single = 0, other = singles, start = singles;
+  const auto place = [&](uint32_t size) {
+    const int32_t is_single = -(size == 1);
+    const int32_t group = other ^ ((other ^ single) & is_single);
+    single -= is_single;
+    other += 1 + is_single;
+    return group;
+  };
+  in_blocks(
+      slots, [&](int64_t slot) { return place(arrays.cursors[slot]); },
+      [&](int64_t slot, int32_t group) {
+        const int32_t size = arrays.cursors[slot], is_single = -(size == 1);
+        const int32_t begin = start ^ ((start ^ group) & is_single);
+        arrays.id_rows[group] = arrays.rows[slot];
+        arrays.ends[group] = begin + size;
+        arrays.cursors[slot] = begin;
+        start += size & ~is_single;
+      });
+  return {arrays.id_rows, arrays.ends, arrays.grouped_payloads, slots, singles};
 }
 
 }  // namespace
 
-RowPlan plan_rows(const Lookup& lookup, const SortedIds& sorted, bool dense) {
-  std::vector<bool> uses_max(lookup.tables.size());
-  std::vector<int> slice_counts(lookup.tables.size());
-  std::vector<const Slice*> only_slices(lookup.tables.size());
-  for (const Slice& slice : lookup.slices) {
-    if (slice.mode == Mode::kMax) uses_max[slice.table] = true;
-    only_slices[slice.table] = ++slice_counts[slice.table] == 1 ? &slice : nullptr;
-  }
-  RowPlan plan;
-  for (size_t t = 0; t < lookup.tables.size(); ++t) {
-    const Table& table = lookup.tables[t];
-    const Entry* begin = sorted.entries + sorted.table_begin[t];
-    const Entry* const last = sorted.entries + sorted.table_begin[t + 1];
-    const int64_t row_bytes = int64_t{table.width} * size_of(lookup.table_dtype);
-    const int64_t entry_cost = row_bytes + kStepCost;
-    const int64_t entries_per_task = ceil_div(kTaskCost, entry_cost);
-    const int64_t rows_per_task = dense ? ceil_div(kTaskCost, row_bytes) : table.rows;
-    plan.cost += (last - begin) * entry_cost;
-    plan.dense_bytes += dense ? table.rows * row_bytes : 0;
-    for (uint32_t row = 0, end_row; row < table.rows; row = end_row) {
-      end_row = static_cast<uint32_t>(std::min<int64_t>(row + rows_per_task, table.rows));
-      if (last - begin > entries_per_task) {
-        end_row = std::min(end_row, begin[entries_per_task].row + 1);
-      }
-      const Entry* end = std::partition_point(
-          begin, last, [&](const Entry& entry) { return entry.row < end_row; });
-      plan.tasks.push_back(
-          {static_cast<int32_t>(t), row, end_row, uses_max[t], only_slices[t], begin, end});
-      begin = end;
+RowTasks::RowTasks(const Lookup& lookup, const int32_t* offsets, Use use, Context& context)
+    : lookup_(lookup),
+      use_(use),
+      context_(context),
+      ids_(lookup, offsets, use, context),
+      claims_(buckets().size()) {
+  int64_t cost = 0, slot_floats = 0;
+  first_tasks_.reserve(buckets().size() + 1);
+  first_tasks_.push_back(0);
+  for (const Bucket& bucket : buckets()) {
+    const Table& table = lookup.tables[bucket.table];
+    cost += bucket.id_count * cost_of_an_id(lookup_, bucket.table);
+    if (use == Use::kDense) cost += (bucket.end_row - bucket.first_row) * table.row_stride;
+    const int64_t tasks = std::max<int64_t>(ceil_div(bucket.id_count, ids_per_task(bucket)), 1);
+    first_tasks_.push_back(first_tasks_.back() + tasks);
+    // A long row needs room for its total and for one piece.
+    const int64_t rows = std::max(rows_at_once(table.width), 2);
+    buffer_floats_ = std::max(buffer_floats_, rows * buffer_stride(table.width));
+    if (table.width <= kWidestInSlots) {
+      const int64_t slots = std::min<int64_t>(bucket.id_count, bucket.end_row - bucket.first_row);
+      slot_floats = std::max(slot_floats, slots * slot_stride(table.width));
     }
   }
-  plan.cost += plan.dense_bytes;
-  return plan;
+  if (buckets().empty()) return;
+  choose_leaders(cost);
+  const int64_t most_slot_floats =
+      std::min(kMostSlotBytes, kMostBufferBytes / threads_) / sizeof(float);
+  buffer_floats_ = std::max(buffer_floats_, buffer_stride(std::min(slot_floats, most_slot_floats)));
+  allocate_scratch();
 }
 
-void sum_rows(const Lookup& lookup, const SortedIds& sorted, const RowTask& task,
-              const std::function<void(RowWindow& window)>& sum_window,
-              const std::function<void(uint32_t row, const float* sums)>& take_row) {
-  const Terms terms(lookup, sorted);
-  const bool is_plain =
-      task.only_slice && task.only_slice->mode == Mode::kSum && !sorted.bag_of_position;
-  RowWindow window;
-  window.format = {lookup.tables[task.table].width, size_of(lookup.pooled_dtype),
-                   lookup.pooled_dtype};
-  std::vector<float> sums;
-  for (const Entry *begin = task.begin, *end; begin < task.end; begin = end) {
-    end = task.uses_max ? begin : task.end;
-    if (end - begin > kPieceRows) {
-      end = std::partition_point(begin, begin + kPieceRows, [&](const Entry& entry) {
-        return entry.row < begin[kPieceRows].row;
-      });
+int64_t RowTasks::ids_per_task(const Bucket& bucket) const {
+  return ceil_div(kTaskCost, cost_of_an_id(lookup_, bucket.table));
+}
+
+// A bucket is crowded if it has more than half a thread's share of the tasks, as the first one has
+// where ids are numbered by their frequency.
+void RowTasks::choose_leaders(int64_t cost) {
+  const int64_t count = buckets().size(), tasks = first_tasks_.back();
+  const int64_t most_buffers = kMostBufferBytes / (buffer_floats_ * sizeof(float));
+  threads_ = std::min({threads_for(tasks, cost), int64_t{context_.thread_count()},
+                       std::max<int64_t>(most_buffers, 1)});
+  const auto is_crowded = [&](int64_t bucket) {
+    const int64_t own = first_tasks_[bucket + 1] - first_tasks_[bucket];
+    return threads_ > 1 && own > 2 && 2 * own * threads_ > tasks;
+  };
+  leaders_.resize(count);
+  std::iota(leaders_.begin(), leaders_.end(), 0);
+  const auto others = std::partition(leaders_.begin(), leaders_.end(), is_crowded);
+  const auto end = others + std::min<int64_t>(threads_, leaders_.end() - others);
+  std::partial_sort(others, end, leaders_.end(), [&](int64_t a, int64_t b) {
+    return buckets()[a].id_count > buckets()[b].id_count;
+  });
+  crowded_.resize(others - leaders_.begin());
+  leaders_.erase(end, leaders_.end());
+}
+
+void RowTasks::allocate_scratch() {
+  int64_t entries = 0;
+  first_entries_.reserve(leaders_.size());
+  for (const int64_t bucket : leaders_) {
+    first_entries_.push_back(entries);
+    entries += int64_t{buckets()[bucket].id_count} + GroupingArrays::kSpareEntries;
+  }
+  arrays_ = {context_.workspace<uint32_t>(entries), context_.workspace<int32_t>(entries),
+             context_.workspace<uint64_t>(entries), context_.workspace<uint32_t>(entries),
+             context_.workspace<uint32_t>(entries), context_.workspace<int32_t>(entries),
+             context_.workspace<int32_t>(entries),  context_.workspace<int32_t>(entries)};
+  // Aligned, since a load cannot take its value from a store that crossed a cache line.
+  char* const bytes =
+      context_.workspace<char>(threads_ * buffer_floats_ * sizeof(float) + kCacheLine);
+  buffers_ = reinterpret_cast<float*>(bytes + -reinterpret_cast<uintptr_t>(bytes) % kCacheLine);
+}
+
+GroupingArrays RowTasks::arrays_of(int64_t leader) const {
+  const int64_t first = first_entries_[leader];
+  return {arrays_.id_rows + first, arrays_.payloads + first,
+          arrays_.bitmap + first,  arrays_.slots + first,
+          arrays_.rows + first,    arrays_.cursors + first,
+          arrays_.ends + first,    arrays_.grouped_payloads + first};
+}
+
+// `body` gets the leader whose arrays it may use.
+void RowTasks::for_buckets(FunctionRef<void(int64_t bucket, int64_t leader)> body) {
+  if (buckets().empty()) return;
+  claims_.reset();
+  for (const int64_t bucket : leaders_) claims_.claim(bucket);
+  std::atomic<int64_t> next = 0;
+  const auto work = [&](int64_t thread) {
+    for (int64_t leader; (leader = next++) < static_cast<int64_t>(leaders_.size());) {
+      body(leaders_[leader], leader);
+      if (leader < static_cast<int64_t>(crowded_.size())) continue;
+      claims_.claim_all(thread, threads_, [&](int64_t bucket) { body(bucket, leader); });
     }
-    if (end > begin) {
-      const int count = static_cast<int>(end - begin);
-      if (is_plain) {
-        fill_window(PlainTerms{*task.only_slice}, begin, count, window);
+  };
+  context_.run_on_threads(threads_, std::ref(work));
+}
+
+std::vector<int32_t> RowTasks::count_rows() {
+  std::vector<int32_t> counts(buckets().size());
+  for_buckets([&](int64_t number, int64_t leader) {
+    const Bucket& bucket = buckets()[number];
+    counts[number] = 1;
+    if (bucket.end_row - bucket.first_row == 1) return;
+    const GroupingArrays arrays = arrays_of(leader);
+    const int32_t ids = ids_.read(bucket, arrays.id_rows, arrays.payloads);
+    counts[number] = row_kernels().assign_slots(arrays, ids, bucket.first_row, bucket.end_row);
+  });
+  return counts;
+}
+
+// A long row is summed in pieces, which slots cannot do. Slots also give the rows in another order,
+// which a norm would show.
+bool RowTasks::fits_in_slots(int32_t table, const int32_t* uses, int32_t slots) const {
+  const int64_t width = lookup_.tables[table].width;
+  if (width > kWidestInSlots || ids_.table(table).uses_max || use_ == Use::kNorms) return false;
+  int is_long = 0;
+  for (int32_t slot = 0; slot < slots; ++slot) is_long |= uses[slot] > kPieceRows;
+  return !is_long && slots * slot_stride(width) <= buffer_floats_;
+}
+
+void RowTasks::sum_in_slots(int32_t table, const GroupingArrays& arrays, int32_t ids, int32_t slots,
+                            float* sums) const {
+  RowWindow window;
+  window.format = format_of_terms(table);
+  std::fill_n(sums, slots * slot_stride(window.format.width), 0.0f);
+  for (int32_t begin = 0, count; begin < ids; begin += count) {
+    count = std::min(ids - begin, kPieceRows);
+    list_terms(table, arrays.payloads + begin, count, ids - begin, window);
+    row_kernels().add_to_slots(window, arrays.slots + begin, count, sums);
+  }
+}
+
+// With a `buffer`, narrow rows are summed at once, in the order of the ids.
+RowGroups RowTasks::group(const Bucket& bucket, const GroupingArrays arrays, float* buffer) const {
+  const auto with_spare_rows = [&](const RowGroups& groups) {
+    std::fill_n(groups.rows + groups.count, GroupingArrays::kSpareEntries,
+                groups.count > 0 ? groups.rows[groups.count - 1] : bucket.first_row);
+    return groups;
+  };
+  const int32_t ids = ids_.read(bucket, arrays.id_rows, arrays.payloads);
+  // The rows of a dense gradient come in order, and once each.
+  uint32_t* const end = arrays.id_rows + ids;
+  if (std::adjacent_find(arrays.id_rows, end, std::greater_equal<>()) == end) {
+    std::iota(arrays.ends, arrays.ends + ids, 1);
+    return with_spare_rows({arrays.id_rows, arrays.ends, arrays.payloads, ids, ids});
+  }
+
+  const int64_t rows = bucket.end_row - bucket.first_row;
+  if (rows == 1) {
+    arrays.ends[0] = ids;
+    return with_spare_rows({arrays.id_rows, arrays.ends, arrays.payloads, 1, 0});
+  }
+
+  const int32_t slots = row_kernels().assign_slots(arrays, ids, bucket.first_row, bucket.end_row);
+  const auto slot_of = [&](int64_t i) { return arrays.slots[i]; };
+  std::fill_n(arrays.cursors, slots, 0);
+  in_blocks(ids, slot_of, [&](int64_t, uint32_t slot) { ++arrays.cursors[slot]; });
+  if (buffer && fits_in_slots(bucket.table, arrays.cursors, slots)) {
+    sum_in_slots(bucket.table, arrays, ids, slots, buffer);
+    std::iota(arrays.ends, arrays.ends + slots, 1);
+    return with_spare_rows({arrays.rows, arrays.ends, nullptr, slots, slots, buffer});
+  }
+
+  // Where most rows are in use, one sweep over them is quicker than two.
+  const bool by_row = use_ == Use::kDense || use_ == Use::kSparse || slots > rows / 2;
+  const RowGroups groups = (by_row ? order_by_row : order_singles_first)(arrays, slots);
+  in_blocks(
+      ids, slot_of, [&](uint32_t slot) { return arrays.cursors[slot]++; },
+      [&](int64_t i, uint32_t place) { arrays.grouped_payloads[place] = arrays.payloads[i]; });
+  return with_spare_rows(groups);
+}
+
+// A group belongs to the part in which its last id lies.
+RowTask RowTasks::make_task(int64_t number, const RowGroups& groups, int64_t part,
+                            float* buffer) const {
+  const Bucket& bucket = buckets()[number];
+  const auto groups_before = [&](int64_t some_part) -> int32_t {
+    const int32_t* const end = groups.ends + groups.count;
+    return std::upper_bound(groups.ends, end, some_part * ids_per_task(bucket)) - groups.ends;
+  };
+  const auto row_after = [&](int32_t count) {
+    return count > 0 ? groups.rows[count - 1] + 1 : bucket.first_row;
+  };
+  const int64_t task = first_tasks_[number] + part;
+  const bool is_last = task + 1 == first_tasks_[number + 1];
+  const int32_t first = part == 0 ? 0 : groups_before(part);
+  const int32_t end = is_last ? groups.count : groups_before(part + 1);
+  return {task,  number, bucket.table,     groups,
+          first, end,    row_after(first), is_last ? bucket.end_row : row_after(end),
+          buffer};
+}
+
+void RowTasks::run(FunctionRef<void(const RowTask& task)> body) {
+  const auto parts_of = [&](int64_t bucket) { return first_task(bucket + 1) - first_task(bucket); };
+  const int64_t crowded = crowded_.size();
+  for_buckets([&](int64_t bucket, int64_t leader) {
+    if (leader < crowded) {
+      crowded_[leader] = group(buckets()[bucket], arrays_of(leader), nullptr);
+      return;
+    }
+    float* const buffer = buffers_ + (leader - crowded) * buffer_floats_;
+    const RowGroups groups = group(buckets()[bucket], arrays_of(leader), buffer);
+    for (int64_t part = 0; part < parts_of(bucket); ++part) {
+      body(make_task(bucket, groups, part, buffer));
+    }
+  });
+  if (crowded == 0) return;
+
+  std::atomic<int64_t> next = 0;
+  const auto work = [&](int64_t thread) {
+    for (int64_t leader = 0, skipped = 0, task = next++; leader < crowded;) {
+      const int64_t bucket = leaders_[leader];
+      if (task - skipped < parts_of(bucket)) {
+        body(make_task(bucket, crowded_[leader], task - skipped,
+                       buffers_ + thread * buffer_floats_));
+        task = next++;
       } else {
-        fill_window(terms, begin, count, window);
+        skipped += parts_of(bucket);
+        ++leader;
       }
+    }
+  };
+  context_.run_on_threads(threads_, std::ref(work));
+}
+
+RowFormat RowTasks::format_of_terms(int32_t table) const {
+  return {lookup_.tables[table].width, size_of(lookup_.pooled_dtype), lookup_.pooled_dtype};
+}
+
+// Lists the terms of `count` payloads. To be prefetched, more of the `left` follow them.
+void RowTasks::list_terms(int32_t table, const int32_t* payloads, int32_t count, int32_t left,
+                          RowWindow& window) const {
+  const int32_t wanted = count + kPrefetchDistance, listed = std::min(wanted, left);
+  if (const Slice* plain = ids_.table(table).plain_slice) {
+    const Slice slice = *plain;
+    for (int32_t i = 0; i < listed; ++i) window.terms[i] = slice.pooled_row(payloads[i]);
+    std::fill_n(window.scales, count, 1.0f);
+  } else {
+    const Terms terms = ids_.terms();
+    for (int32_t i = 0; i < listed; ++i) {
+      const int32_t bag = terms.bag(payloads[i]);
+      window.terms[i] = terms.slice(bag).pooled_row(bag);
+      window.scales[i] = terms.scale(payloads[i], bag);
+    }
+  }
+  std::fill(window.terms + listed, window.terms + wanted, window.terms[listed - 1]);
+}
+
+// With terms [begin, end) of the task's bucket.
+void RowTasks::fill_window(const RowTask& task, int32_t begin, int32_t end,
+                           RowWindow& window) const {
+  const RowGroups& groups = task.groups;
+  window.first_term = begin;
+  if (!groups.slot_sums) {
+    const int32_t left = groups.ends[groups.count - 1] - begin;
+    return list_terms(task.table, groups.payloads + begin, end - begin, left, window);
+  }
+  const int64_t stride = slot_stride(window.format.width) * sizeof(float);
+  const char* sums = reinterpret_cast<const char*>(groups.slot_sums) + begin * stride;
+  for (int32_t i = 0; i < end - begin; ++i, sums += stride) window.terms[i] = sums;
+  std::fill_n(window.terms + (end - begin), kPrefetchDistance, sums - stride);
+  std::fill_n(window.scales, end - begin, 1.0f);
+}
+
+void RowTasks::sum_long_row(const RowTask& task, int32_t group, RowWindow& window) const {
+  const int64_t width = window.format.width, last = task.groups.ends[group];
+  float* const total = task.buffer;
+  float* const piece = task.buffer + buffer_stride(width);
+  std::fill_n(total, width, 0.0f);
+  for (int64_t begin = task.groups.begin_of(group); begin < last; begin += kPieceRows) {
+    const int32_t count = std::min<int64_t>(last - begin, kPieceRows);
+    fill_window(task, begin, begin + count, window);
+    const Segment segment = {reinterpret_cast<char*>(piece), 0, count, 1};
+    row_kernels().sum(window.terms, window.scales, &segment, 1, window.format,
+                      {DType::kFloat32, false, false});
+    for (int64_t column = 0; column < width; ++column) total[column] += piece[column];
+  }
+}
+
+void RowTasks::sum_row_with_max(const RowTask& task, int32_t group, RowFormat format) const {
+  const RowKernels& kernels = column_kernels(format.width);
+  const Terms terms = ids_.terms();
+  std::fill_n(task.buffer, format.width, 0.0f);
+  for (int32_t i = task.groups.begin_of(group); i < task.groups.ends[group]; ++i) {
+    const int32_t position = task.groups.payloads[i], bag = terms.bag(position);
+    const Slice& slice = terms.slice(bag);
+    const bool is_max = slice.mode == Mode::kMax;
+    kernels.add_at_max(slice.pooled_row(bag), format, terms.scale(position, bag), position,
+                       is_max ? lookup_.max_indices + slice.packed_row(bag) : nullptr, task.buffer);
+  }
+}
+
+void RowTasks::sum_rows(const RowTask& task, FunctionRef<void(const RowWindow& window)> sum_window,
+                        FunctionRef<void(const uint32_t* row)> take_row) const {
+  const RowGroups& groups = task.groups;
+  const IdBuckets::TableIds& table = ids_.table(task.table);
+  RowWindow window;
+  window.format = format_of_terms(task.table);
+  if (groups.slot_sums) window.format = {window.format.width, sizeof(float), DType::kFloat32};
+  const bool is_unscaled = groups.slot_sums || table.plain_slice;
+  const int32_t ready = is_unscaled && window.format.dtype == DType::kFloat32 ? groups.singles : 0;
+  for (int32_t first = task.first_group, end; first < task.end_group; first = end) {
+    const int32_t begin = groups.begin_of(first);
+    const int32_t last = first < ready ? std::min(ready, task.end_group) : task.end_group;
+    end = std::upper_bound(groups.ends + first, groups.ends + last, int64_t{begin} + kPieceRows) -
+          groups.ends;
+    if (end > first && !table.uses_max) {
+      fill_window(task, begin, groups.ends[end - 1], window);
+      window.rows = groups.rows + first;
+      window.ends = groups.ends + first;
+      window.row_count = end - first;
+      window.terms_are_sums = first < ready;
       sum_window(window);
       continue;
     }
-    end =
-        std::find_if(begin, task.end, [&](const Entry& entry) { return entry.row != begin->row; });
-    sums.resize(window.format.width);
-    if (task.uses_max) {
-      sum_row_with_max(terms, begin, end, window.format, lookup.max_indices, sums.data());
+    end = first + 1;
+    if (table.uses_max) {
+      sum_row_with_max(task, first, window.format);
     } else {
-      sum_long_row(terms, begin, end, window.format, sums.data());
+      sum_long_row(task, first, window);
     }
-    take_row(begin->row, sums.data());
+    take_row(groups.rows + first);
   }
 }
 

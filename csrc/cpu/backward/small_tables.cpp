@@ -10,7 +10,7 @@ namespace dense_emb::cpu {
 namespace {
 
 constexpr int64_t kMaxTableBytes = 512 << 10;
-// A table with more work than this is sorted, so that threads can share it.
+// A table with more work than this goes to buckets, so that threads can share it.
 constexpr int64_t kMaxTableCost = 8 * kTaskCost;
 constexpr int kWindow = 512;
 

@@ -1,5 +1,5 @@
-// A float32 gradient that fits in a core's cache needs no sort: one task zeroes it, and adds each
-// id's term in place. A row is one running sum, where after the sort it is summed in pieces, so
+// A float32 gradient that fits in a core's cache needs no groups: one task zeroes it, and adds each
+// id's term in place. A row is one running sum, where a group is summed in pieces, so
 // the last bits of a much-used row may differ from those of a sparse gradient.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Chooses, at run time, among the compiled copies of row_kernels.cpp.
+// Chooses, at run time, among the compiled copies of the forward's kernels and the backward's.
 #include <atomic>
 
 #include "core/message.h"
@@ -7,33 +7,38 @@
 namespace dense_emb::cpu {
 
 namespace baseline {
-extern const RowKernels kRowKernels;
-}
+extern const ForwardKernels kForward;
+extern const BackwardKernels kBackward;
+}  // namespace baseline
 namespace avx2 {
-extern const RowKernels kRowKernels;
-}
+extern const ForwardKernels kForward;
+extern const BackwardKernels kBackward;
+}  // namespace avx2
 namespace avx512 {
-extern const RowKernels kRowKernels;
-}
+extern const ForwardKernels kForward;
+extern const BackwardKernels kBackward;
+}  // namespace avx512
 
 namespace {
 
 struct InstructionSet {
   const char* name;
-  const RowKernels* kernels;
-  const RowKernels* for_ragged_rows = kernels;
+  RowKernels kernels;
+  RowKernels for_ragged_rows = kernels;
 };
 
 std::vector<InstructionSet> find_usable() {
-  std::vector<InstructionSet> sets = {{"baseline", &baseline::kRowKernels}};
+  std::vector<InstructionSet> sets = {{"baseline", {baseline::kForward, baseline::kBackward}}};
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  // Every processor with both of these has F16C too, which older Clangs cannot ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    sets.push_back({"avx2", &avx2::kRowKernels});
+  // Every processor with all of these has F16C too, which older Clangs cannot ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi2")) {
+    sets.push_back({"avx2", {avx2::kForward, avx2::kBackward}});
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      sets.push_back({"avx512", &avx512::kRowKernels, &avx2::kRowKernels});
+      sets.push_back(
+          {"avx512", {avx512::kForward, avx512::kBackward}, {avx2::kForward, avx2::kBackward}});
     }
   }
 #endif
@@ -45,11 +50,11 @@ std::atomic<const InstructionSet*> in_use = &usable.back();
 
 }  // namespace
 
-const RowKernels& row_kernels() { return *in_use.load()->kernels; }
+const RowKernels& row_kernels() { return in_use.load()->kernels; }
 
 const RowKernels& column_kernels(int64_t width) {
   const bool is_ragged = width < 64 && width % 16 != 0;
-  return is_ragged ? *in_use.load()->for_ragged_rows : row_kernels();
+  return is_ragged ? in_use.load()->for_ragged_rows : row_kernels();
 }
 
 std::string instruction_set() { return in_use.load()->name; }

@@ -37,50 +37,72 @@ struct Segment {
   char* destination;
   int64_t gap;  // bytes before the destination, to be zeroed
   int32_t end;
-  union {
-    float divisor;
-    uint32_t row;  // of a table gradient, which is never divided
-  };
+  float divisor;
 };
 
-// Finished rows of a table gradient, in float32. Any gap between two of them holds zeros.
+// Where a bucket's ids are grouped. Each array has an entry for each id, and spare ones.
+struct GroupingArrays {
+  static constexpr int kSpareEntries = 64;
+
+  uint32_t* id_rows;  // by position
+  int32_t* payloads;  // by position
+  uint64_t* bitmap;
+  uint32_t* slots;   // by position
+  uint32_t* rows;    // by slot
+  int32_t* cursors;  // by slot
+  int32_t* ends;     // by group
+  int32_t* grouped_payloads;
+};
+
+// The terms of some whole rows of a table gradient.
+struct RowWindow {
+  RowFormat format;
+  const uint32_t* rows;
+  const int32_t* ends;  // of each row's terms, plus `first_term`
+  int32_t first_term;
+  int32_t row_count;
+  bool terms_are_sums;  // each row has one, in float32 and with a scale of 1
+  const char* terms[kPieceRows + kPrefetchDistance];
+  float scales[kPieceRows + kPrefetchDistance];
+};
+
+// Finished rows of a table gradient, in float32. Both lists end in spare entries.
 struct SummedRows {
-  static constexpr int kMostRows = 16;
+  static constexpr int kMostAtOnce = 16;
 
-  const Segment* segments;  // for their row numbers
+  const uint32_t* rows;
+  const char* const* sums;
   int count;
-  const float* sums;
-  int64_t stride;  // in floats
 };
+
+// Sums wait for their consumer in a buffer, with this many floats from one row to the next.
+static constexpr int64_t buffer_stride(int64_t width) { return (width + 15) / 16 * 16; }
+
+// Narrow rows are summed in memory, each in its slot. None crosses more cache lines than it must.
+constexpr int kWidestInSlots = 32;
+static constexpr int64_t slot_stride(int64_t width) {
+  return width == 1 ? 1 : 2 << (31 - __builtin_clz(width - 1));
+}
+
+// How many rows a consumer works on at once: about 32 cache lines of sums.
+static constexpr int rows_at_once(int64_t width) {
+  const int64_t rows = 512 / buffer_stride(width);
+  return rows < 1 ? 1 : rows < SummedRows::kMostAtOnce ? rows : SummedRows::kMostAtOnce;
+}
 
 // Takes the rows of a table gradient, a few at a time, in place of a store.
 struct RowConsumer {
-  // An array with a row for each of the table's.
-  struct Rows {
-    const char* data;
-    int64_t stride;
-    int64_t bytes;
-  };
   using Take = void (*)(RowConsumer& self, const SummedRows& rows);
 
   Take take;
   int32_t width;
-  int prefetch_distance = 0;  // in rows
-  int touched_count = 0;
-  Rows touched[3] = {};  // what `take` reads, to be prefetched
-};
-
-// Where sums wait for a consumer. It starts as zeros.
-struct SumBuffer {
-  float* sums;
-  int64_t stride;  // in floats
-  int rows;        // at most SummedRows::kMostRows
 };
 
 struct RowUpdater : RowConsumer {
   Table table;
   TableUpdate update;
   StepFactors factors;
+  int prefetch_distance;  // in rows of the table and its state
 };
 
 struct RowNorm : RowConsumer {
@@ -115,18 +137,33 @@ struct Term {
   float scale;
 };
 
-struct RowKernels {
-  // destination = sum(scale * row) / divisor, for each segment.
+struct ForwardKernels {
+  // destination = sum(scale * row) / divisor, for each segment. The backward's stores use it too.
   void (*sum)(const char* const* rows, const float* scales, const Segment* segments, int count,
               RowFormat format, Destination destination);
-
-  // The same sums, without the division, for `consumer`.
-  void (*sum_and_consume)(const char* const* rows, const float* scales, const Segment* segments,
-                          int count, RowFormat format, RowConsumer& consumer, SumBuffer buffer);
 
   // The same sums, straight from the ids. It stops at a bag with a bad id or with more than
   // kPieceRows ids, and returns the number of bags before that one.
   int32_t (*sum_bags)(const BagRun& run, RowFormat format);
+
+  // Where `row` exceeds `best`, or is the bag's first, keeps its value and its position.
+  void (*update_max)(const char* row, RowFormat format, int32_t position, float* best,
+                     int32_t* max_indices);
+
+  void (*store)(const float* values, int64_t width, char* destination, DType dtype);
+  void (*zero)(char* begin, int64_t bytes, bool bypass_cache);
+};
+
+struct BackwardKernels {
+  // Fills `slots` and `rows` from `id_rows`, and returns the number of slots.
+  int32_t (*assign_slots)(const GroupingArrays& arrays, int32_t count, uint32_t first_row,
+                          uint32_t end_row);
+
+  // Adds each of the window's first `count` terms to its slot's row of `sums`.
+  void (*add_to_slots)(const RowWindow& window, const uint32_t* slots, int count, float* sums);
+
+  // The sums that `sum` would give, for `consumer`.
+  void (*sum_and_consume)(const RowWindow& window, RowConsumer& consumer, float* buffer);
 
   // total += scale * row, for each term in turn.
   void (*scatter)(const Term* terms, int count, RowFormat format);
@@ -135,21 +172,16 @@ struct RowKernels {
   void (*dot)(const char* const* rows, const char* const* gradients, int count, RowFormat format,
               DType gradient_dtype, float* results);
 
-  // Where `row` exceeds `best`, or is the bag's first, keeps its value and its position.
-  void (*update_max)(const char* row, RowFormat format, int32_t position, float* best,
-                     int32_t* max_indices);
-
   // total += scale * row, where `max_indices` equals `position`; everywhere, if it is null.
   void (*add_at_max)(const char* row, RowFormat format, float scale, int32_t position,
                      const int32_t* max_indices, float* total);
-
-  void (*store)(const float* values, int64_t width, char* destination, DType dtype);
-  void (*zero)(char* begin, int64_t bytes, bool bypass_cache);
 
   // The `take` of a RowUpdater, and of a RowNorm.
   RowConsumer::Take (*updater)(Rule rule, DType table_dtype);
   RowConsumer::Take (*norm)(GradientNorms::Order order);
 };
+
+struct RowKernels : ForwardKernels, BackwardKernels {};
 
 const RowKernels& row_kernels();
 

@@ -9,22 +9,36 @@
 namespace dense_emb::cpu {
 namespace {
 
-// Kernels work from this copy, which no other thread can change once it is checked.
-Fault copy_offsets(const Bags bags, int32_t* copy) {
-  // A quick pass without branches. A high bit shows a value that is negative or too large.
-  uint64_t high_bits = 0;
-  for (int64_t entry = 0; entry <= bags.count; ++entry) {
-    const int64_t value = read_offset(bags, entry);
-    high_bits |= value;
-    copy[entry] = static_cast<int32_t>(value);
+constexpr int64_t kOffsetCost = 16;
+constexpr int64_t kOffsetsPerTask = kTaskCost / kOffsetCost;
+
+// Copies entries [first, end), in loops without branches. Returns whether they rise from 0 or more.
+bool copy_offsets(const Bags bags, int64_t first, int64_t end, int32_t* copy) {
+  const int64_t stored = std::clamp(int64_t{bags.count} + 1 - bags.implied_offsets, first, end);
+  uint64_t high_bits = 0;  // which show a value that is negative or too large
+  const auto copy_with = [&](const auto& offset_at) {
+    for (int64_t entry = first; entry < stored; ++entry) {
+      const int64_t value = offset_at(entry);
+      high_bits |= value;
+      copy[entry] = static_cast<int32_t>(value);
+    }
+  };
+  if (bags.offsets.stride == (bags.offsets.is_64_bit ? 8 : 4)) {
+    with_elements(bags.offsets,
+                  [&](auto* offsets) { copy_with([&](int64_t entry) { return offsets[entry]; }); });
+  } else {
+    copy_with([&](int64_t entry) { return read(bags.offsets, entry); });
+  }
+  uint32_t implied = stored < end ? bags.implied_offset(stored) : 0;
+  for (int64_t entry = stored; entry < end; ++entry, implied += bags.implied_length) {
+    copy[entry] = implied;
   }
   int falls = 0;
-  for (int64_t bag = 0; bag < bags.count; ++bag) falls |= copy[bag + 1] < copy[bag];
-  if (high_bits <= kMaxIds && !falls && !check_offset(bags, 0, 0, copy[0]) &&
-      !check_offset(bags, bags.count, 0, copy[bags.count])) {
-    return {};
-  }
+  for (int64_t entry = first + 1; entry < end; ++entry) falls |= copy[entry] < copy[entry - 1];
+  return high_bits <= kMaxIds && !falls;
+}
 
+Fault find_bad_offset(const Bags& bags, int32_t* copy) {
   int64_t previous = 0;
   for (int64_t entry = 0; entry <= bags.count; ++entry) {
     const int64_t value = read_offset(bags, entry);
@@ -37,21 +51,36 @@ Fault copy_offsets(const Bags bags, int32_t* copy) {
 
 }  // namespace
 
+int64_t threads_for(int64_t count, int64_t total_cost) {
+  return std::clamp<int64_t>((total_cost + kTaskCost / 2) / kTaskCost, 1, count);
+}
+
+void TaskClaims::reset() {
+  for (std::atomic<bool>& claimed : claimed_) claimed.store(false, std::memory_order_relaxed);
+}
+
+void TaskClaims::claim_all(int64_t thread, int64_t threads, FunctionRef<void(int64_t task)> body) {
+  const int64_t count = claimed_.size(), first = count * thread / threads;
+  for (int64_t step = first; step < first + count; ++step) {
+    const int64_t task = step < count ? step : step - count;
+    if (claim(task)) body(task);
+  }
+}
+
 void run_tasks(int64_t count, int64_t total_cost, Context& context,
-               const std::function<void(int64_t task)>& body) {
+               FunctionRef<void(int64_t task)> body) {
   if (count == 0) return;
-  std::vector<std::atomic<bool>> taken(count);
+  const int64_t threads = threads_for(count, total_cost);
+  if (threads == 1) {
+    for (int64_t task = 0; task < count; ++task) body(task);
+    return;
+  }
+  TaskClaims claims(count);
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
-  const int64_t threads = std::clamp<int64_t>((total_cost + kTaskCost / 2) / kTaskCost, 1, count);
   context.run_on_threads(threads, [&](int64_t thread) {
     try {
-      // Each thread starts in its own range, for cache locality, and then steals from the others.
-      const int64_t first = count * thread / threads;
-      for (int64_t step = first; step < first + count; ++step) {
-        const int64_t task = step < count ? step : step - count;
-        if (!taken[task] && !taken[task].exchange(true)) body(task);
-      }
+      claims.claim_all(thread, threads, body);
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
@@ -59,11 +88,26 @@ void run_tasks(int64_t count, int64_t total_cost, Context& context,
   if (failure) std::rethrow_exception(failure);
 }
 
+CheckedOffsets check_offsets(const Bags& bags, Context& context) {
+  const int64_t entries = int64_t{bags.count} + 1;
+  int32_t* const copy = context.workspace<int32_t>(entries);
+  std::atomic<bool> falls = false;
+  run_tasks(ceil_div(entries, kOffsetsPerTask), entries * kOffsetCost, context, [&](int64_t task) {
+    const int64_t first = task * kOffsetsPerTask;
+    if (!copy_offsets(bags, first, std::min(first + kOffsetsPerTask, entries), copy)) falls = true;
+  });
+  for (int64_t entry = kOffsetsPerTask; entry < entries; entry += kOffsetsPerTask) {
+    if (copy[entry] < copy[entry - 1]) falls = true;
+  }
+  const bool is_good = !falls && !check_offset(bags, 0, 0, copy[0]) &&
+                       !check_offset(bags, bags.count, 0, copy[bags.count]);
+  return {is_good ? Fault{} : find_bad_offset(bags, copy), copy};
+}
+
 BagPlan plan_bags(const Lookup& lookup, Context& context) {
-  BagPlan plan;
-  int32_t* offsets = context.workspace<int32_t>(int64_t{lookup.bags.count} + 1);
-  plan.offsets = offsets;
-  plan.fault = copy_offsets(lookup.bags, offsets);
+  const CheckedOffsets checked = check_offsets(lookup.bags, context);
+  const int32_t* const offsets = checked.offsets;
+  BagPlan plan = {checked.fault, offsets, {}};
   if (plan.fault) return plan;
 
   plan.tasks.reserve(lookup.slices.size());

@@ -1,11 +1,12 @@
-// Shares work among threads. Tasks are cut by cost and never by the number of threads, and no sum
-// spans two tasks, so the bits of a result do not depend on who computes it.
+// Shares work among threads. Tasks are cut by cost, and no sum spans two tasks, so the bits of a
+// result do not depend on who computes it.
 #pragma once
 
-#include <functional>
+#include <atomic>
 #include <vector>
 
 #include "core/backend.h"
+#include "cpu/common/function_ref.h"
 
 namespace dense_emb::cpu {
 
@@ -13,9 +14,35 @@ namespace dense_emb::cpu {
 constexpr int64_t kTaskCost = 512 << 10;
 constexpr int64_t kStepCost = 64;
 
+// How many threads `count` tasks are worth.
+int64_t threads_for(int64_t count, int64_t total_cost);
+
+// Gives each task to one thread.
+class TaskClaims {
+ public:
+  explicit TaskClaims(int64_t count) : claimed_(count) {}
+
+  void reset();
+  bool claim(int64_t task) { return !claimed_[task] && !claimed_[task].exchange(true); }
+
+  // Each thread starts in its own range, for cache locality, and then steals from the others.
+  void claim_all(int64_t thread, int64_t threads, FunctionRef<void(int64_t task)> body);
+
+ private:
+  std::vector<std::atomic<bool>> claimed_;
+};
+
 // Calls `body` for each of `count` tasks, on as many threads as their total cost is worth.
 void run_tasks(int64_t count, int64_t total_cost, Context& context,
-               const std::function<void(int64_t task)>& body);
+               FunctionRef<void(int64_t task)> body);
+
+// Kernels work from this copy, which no other thread can change once it is checked.
+struct CheckedOffsets {
+  Fault fault;
+  const int32_t* offsets;
+};
+
+CheckedOffsets check_offsets(const Bags& bags, Context& context);
 
 // Bags [first_bag, end_bag) of one slice.
 struct BagTask {

@@ -26,7 +26,10 @@ DE_INLINE RowFormat float_columns(int64_t width) {
 DE_INLINE uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
 // Takes an integer, since the address may be invalid: ids are prefetched before they are checked.
-DE_INLINE void prefetch(uintptr_t line) { __builtin_prefetch(reinterpret_cast<const char*>(line)); }
+DE_INLINE void prefetch(uintptr_t line) {
+  __builtin_prefetch(reinterpret_cast<const char*>(line));
+  asm volatile("");  // or GCC drops the calls of a lambda that only prefetches
+}
 
 // The second-level cache can wait for more lines at once than the first.
 DE_INLINE void prefetch_to_l2(uintptr_t line) {
@@ -45,19 +48,35 @@ DE_INLINE void prefetch_early_row(const char* row, const RowFormat& format) {
 }
 
 // Calls `body(lanes, column)` so as to cover each column once, with the widest vectors that fit.
-template <DType kDType, class Body>
-DE_INLINE void for_columns(const RowFormat& format, const Body& body) {
+// Before that it calls `prefetch_at(column)`, for one column in each cache line of floats.
+template <DType kDType, class Body, class Prefetch>
+DE_INLINE void for_columns(const RowFormat& format, const Body& body, const Prefetch& prefetch_at) {
+  constexpr int kLineFloats = kCacheLine / sizeof(float);
   int64_t column = 0;
   if (has_adjacent_columns<kDType>(format)) {
-    for (; column + kNativeLanes <= format.width; column += kNativeLanes) {
-      body(Lanes<kNativeLanes>(), column);
+    for (; column + kLineFloats <= format.width; column += kLineFloats) {
+      prefetch_at(column);
+#pragma GCC unroll 2
+      for (int lane = 0; lane < kLineFloats; lane += kNativeLanes) {
+        body(Lanes<kNativeLanes>(), column + lane);
+      }
     }
-    if constexpr (kNativeLanes > 8) {
-      for (; column + 8 <= format.width; column += 8) body(Lanes<8>(), column);
+    if (column == format.width) return;
+    prefetch_at(column);
+    prefetch_at(format.width - 1);
+    if constexpr (kNativeLanes >= 8) {
+      if (column + 8 <= format.width) body(Lanes<8>(), column), column += 8;
     }
     for (; column + 4 <= format.width; column += 4) body(Lanes<4>(), column);
+  } else {
+    prefetch_at(0);
   }
   for (; column < format.width; ++column) body(Lanes<1>(), column);
+}
+
+template <DType kDType, class Body>
+DE_INLINE void for_columns(const RowFormat& format, const Body& body) {
+  for_columns<kDType>(format, body, [](int64_t) {});
 }
 
 template <DType kDType>
@@ -73,20 +92,30 @@ inline void store_row(const float* values, int64_t width, char* destination, DTy
   with_dtype(dtype, [&](auto constant) { store_row_as<constant>(values, width, destination); });
 }
 
+// A sum of vectors of any length.
+struct LaneSums {
+  Floats<kNativeLanes> body = {};
+  float tail = 0;
+
+  template <int N>
+  DE_INLINE void add(Lanes<N>, Floats<N> values) {
+    if constexpr (N == kNativeLanes) {
+      body += values;
+    } else {
+      tail += sum_lanes<N>(values);
+    }
+  }
+
+  DE_INLINE float total() const { return sum_lanes<kNativeLanes>(body) + tail; }
+};
+
 // Adds up `term(lanes, column)` over a row.
 template <DType kDType, class Term>
 DE_INLINE float sum_columns(const RowFormat& format, const Term& term) {
-  Floats<kNativeLanes> body = {};
-  float tail = 0;
-  for_columns<kDType>(format, [&](auto lanes, int64_t column) {
-    constexpr int N = decltype(lanes)::kCount;
-    if constexpr (N == kNativeLanes) {
-      body += term(lanes, column);
-    } else {
-      tail += sum_lanes<N>(term(lanes, column));
-    }
-  });
-  return sum_lanes<kNativeLanes>(body) + tail;
+  LaneSums sums;
+  for_columns<kDType>(format,
+                      [&](auto lanes, int64_t column) { sums.add(lanes, term(lanes, column)); });
+  return sums.total();
 }
 
 // kVectors vectors of N columns each. The last starts at `last_column`: in a row narrower than the
@@ -106,6 +135,12 @@ struct Tile {
     for (int v = 0; v < kVectors; ++v) {
       totals[v] += scale * load<kDType, N>(columns + column_of(v) * kSize<kDType>);
     }
+  }
+
+  DE_INLINE void start_from(const char* sums) {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v)
+      totals[v] = read<Floats<N>>(sums + column_of(v) * sizeof(float));
   }
 
   DE_INLINE void divide(float divisor) {
@@ -218,6 +253,19 @@ class Tiling {
   int64_t column_stride_;
   int64_t last_vector_;
 };
+
+// Sums one tile of the rows in [begin, end) of a list.
+template <class Tiling>
+DE_INLINE auto sum_tile(const Tiling& tiling, const char* const* rows, const float* scales,
+                        int begin, int end, int64_t column, int distance) {
+  auto tile = tiling.new_tile();
+  const int64_t skipped = tiling.bytes_before(column);
+  for (int i = begin; i < end; ++i) {
+    tiling.prefetch_input(address(rows[i + distance]) + skipped, column);
+    tiling.add(tile, rows[i] + skipped, column, scales[i]);
+  }
+  return tile;
+}
 
 // Calls `body` with a tiling: the widest vector that the row fills, and the fewest tiles. Single
 // columns serve only width 1 and tables with a column stride.

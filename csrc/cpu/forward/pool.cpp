@@ -4,8 +4,8 @@
 
 #include "cpu/backend.h"
 #include "cpu/common/arrays.h"
-#include "cpu/common/row_summer.h"
 #include "cpu/common/tasks.h"
+#include "cpu/forward/row_summer.h"
 
 namespace dense_emb::cpu {
 namespace {
@@ -108,6 +108,7 @@ Fault max_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task
     for (int64_t column = 0; column < elements; column += kCacheLine / element_size) {
       __builtin_prefetch(table.row(row) + column * table.column_stride);
     }
+    asm volatile("");  // or GCC drops the calls of a lambda that only prefetches
   };
   std::vector<float> best(table.width);
   for (int32_t bag = task.first_bag; bag < task.end_bag; ++bag) {

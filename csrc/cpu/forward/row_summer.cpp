@@ -1,4 +1,4 @@
-#include "cpu/common/row_summer.h"
+#include "cpu/forward/row_summer.h"
 
 #include <algorithm>
 #include <cstring>
