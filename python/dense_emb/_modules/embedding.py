@@ -20,6 +20,7 @@ from dense_emb._modules.registry import CONVERT_UNPOOLED, TO_TORCH, Change, Left
 from dense_emb._ops.inputs import Inputs, check_readable
 from dense_emb._ops.torch_lookup import torch_rows
 from dense_emb._tables.loading import CheckedLoading
+from dense_emb._tables.rows import is_dtensor
 
 torch.fx.wrap("embedding")  # as for `embedding_bag`
 
@@ -89,6 +90,9 @@ def embedding(
     padding = -1 if padding_idx is None else padding_row(padding_idx, shape[0])
     if not weight.is_floating_point() and max_norm is None:  # an array, such as a map of ids
         return torch.embedding(weight, input, padding, scale_grad_by_freq, sparse)
+    if not is_scripting():  # noqa: SIM102 (TorchScript skips only a plain test)
+        if is_dtensor(input):
+            return _dtensor_embedding(input, weight, padding, *options[1:])
     inputs = one_id_bags(input)
     ids = inputs.indices
     if max_norm is not None:
@@ -114,6 +118,13 @@ def embedding(
         rows = torch.where(ids == padding, weight.detach()[padding], rows)
     output_shape = list(input.shape) + shape[1:]
     return rows.view(output_shape) if is_scripting() else view_as_new_tensor(rows, output_shape)
+
+
+def _dtensor_embedding(*arguments: Any) -> Tensor:
+    """Apart, since TorchScript cannot parse an import."""
+    from dense_emb._modules.dtensor_embedding import dtensor_embedding
+
+    return dtensor_embedding(*arguments)
 
 
 def one_id_bags(input: Tensor) -> Inputs:

@@ -11,13 +11,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement
 
+from dense_emb._autograd.dtensor_shards import (
+    COLUMNS,
+    REPLICATED,
+    ROWS,
+    local_table,
+    refuse_sparse,
+    shard_sizes,
+)
 from dense_emb._autograd.router import lookup
 from dense_emb._core.arguments import table_shapes
 from dense_emb._core.dtypes import FLOAT_DTYPES, sum_dtype
 from dense_emb._core.layout import Layout, block_shapes
-from dense_emb._lazy.marks import share_lazy_mark
 from dense_emb._modules.ids import feature_of_each_id
 from dense_emb._ops.inputs import Inputs
 from dense_emb.distributed._collectives import (
@@ -25,11 +32,8 @@ from dense_emb.distributed._collectives import (
     all_reduce,
     all_reduce_gradient,
     cast,
-    local_shard,
 )
 from dense_emb.distributed._same_batch import JoinedOutput, compare_batches
-
-ROWS, COLUMNS, REPLICATED = Shard(0), Shard(1), Replicate()
 
 
 class _Block(NamedTuple):
@@ -38,14 +42,6 @@ class _Block(NamedTuple):
     placement: Placement
     bags: int
     width: int
-
-
-def refuse_sparse(sparse: bool) -> None:
-    if sparse:
-        raise ValueError(
-            "sparse is True, but a DTensor has no sparse gradient. Use sparse=False, and "
-            "dense_emb.optim to update only the rows in use"
-        )
 
 
 @dataclass
@@ -112,12 +108,12 @@ class ShardedLookup:
     def _local_tables(
         self, weights: list[Tensor], placements: list[Placement], layout: Layout
     ) -> tuple[list[Tensor], Layout]:
-        held = {weight: _local(weight) for weight in dict.fromkeys(weights)}  # ties survive
+        held = {weight: local_table(weight) for weight in dict.fromkeys(weights)}  # ties survive
         shards = [held[weight] for weight in weights]
         rank, ranks = self.mesh.get_local_rank(), self.mesh.size()
         row_shards: list[int] = []
         for placement, rows in zip(placements, layout.table_shapes[::2], strict=True):
-            row_shards += sum(_shard_sizes(rows, ranks)[:rank]) if placement == ROWS else 0, rows
+            row_shards += sum(shard_sizes(rows, ranks)[:rank]) if placement == ROWS else 0, rows
         return shards, layout._replace(table_shapes=table_shapes(shards), row_shards=row_shards)
 
     def _exchange(self, local: Tensor, blocks: list[_Block], dtype: torch.dtype) -> Tensor:
@@ -156,7 +152,7 @@ class ShardedLookup:
         ]
         finished = []
         for n, block in enumerate(blocks):
-            holders = [rank for rank, share in enumerate(_shard_sizes(block.width, ranks)) if share]
+            holders = [rank for rank, share in enumerate(shard_sizes(block.width, ranks)) if share]
             columns = [pieces[r][n].unflatten(-1, (block.bags, widths[r][n])) for r in holders]
             finished.append(_cat_columns(columns).flatten(-2))
         return finished
@@ -166,26 +162,9 @@ def _cat_columns(pieces: list[Tensor]) -> Tensor:
     return torch.cat(pieces, dim=-1)
 
 
-def _shard_sizes(size: int, ranks: int) -> list[int]:
-    """How `Shard` divides a dimension: the last shares may be short, or empty."""
-    most = -(-size // ranks)
-    return [max(0, min(most, size - rank * most)) for rank in range(ranks)]
-
-
-def _local(weight: Tensor) -> Tensor:
-    shard = weight
-    if isinstance(weight, DTensor):
-        shard = local_shard(weight)
-        share_lazy_mark(weight, shard)
-    # The kernels need a column, so a rank without any looks up zeros, which nobody reads.
-    return shard if shard.shape[1] else shard.sum().expand(len(shard), 1)
-
-
 def _local_width(block: _Block, rank: int, ranks: int) -> int:
     return (
-        max(1, _shard_sizes(block.width, ranks)[rank])
-        if block.placement == COLUMNS
-        else block.width
+        max(1, shard_sizes(block.width, ranks)[rank]) if block.placement == COLUMNS else block.width
     )
 
 

@@ -8,9 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from dense_emb._autograd.dtensor_overflow import check_each_placement
+from dense_emb._autograd.dtensor_shards import COLUMNS, REPLICATED, ROWS, refuse_sparse
 from dense_emb._modules.embedding_bags import EmbeddingBags
-from dense_emb.distributed._lookup import COLUMNS, REPLICATED, ROWS, ShardedLookup, refuse_sparse
-from dense_emb.distributed._overflow import check_each_placement
+from dense_emb.distributed._lookup import ShardedLookup
 from dense_emb.optim._replaced import note_replacement
 
 _PLACEMENTS = {"rows": ROWS, "columns": COLUMNS, None: REPLICATED}
