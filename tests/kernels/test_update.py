@@ -234,7 +234,7 @@ def test_the_other_forms_of_offsets(backend, form, lengths):
     lookups = [random_lookup([(9, 4)], [[n] * 3], weighted=i == 0) for i, n in enumerate(lengths)]
     terms = [lookup_term(backend, lookup) for lookup in lookups]
     for source in (term.source for term in terms):
-        source.call = dataclasses.replace(source.call, include_last_offset=False)
+        source.options = dataclasses.replace(source.options, include_last_offset=False)
         if form == "no closing offset":
             source.offsets = source.offsets[:-1]
         else:

@@ -77,7 +77,7 @@ def _other_uses_of_tables() -> str:
     for node in filter(None, nodes):  # which grows
         for following, _ in node.next_functions:
             table: Any = getattr(following, "variable", None)
-            is_lookup = hasattr(node, "call")
+            is_lookup = hasattr(node, "options")
             if is_marked_lazy(table) and table.shape in shapes and not is_lookup:
                 names.add(node.name().partition("Backward")[0])
             if following not in seen:

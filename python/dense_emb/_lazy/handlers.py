@@ -70,7 +70,7 @@ def _add(op: Any, first: Any, second: Any, *, alpha: Any = 1) -> Any:
     if op is not torch.ops.aten.add.Tensor or alpha != 1 or not is_lazy(lazy):
         return NotImplemented
     dense_warning.note(lazy, op)
-    if len(lazy.deferred.terms) == 1:
+    if len(lazy.deferred.terms) == 1 and torch_private.running_backward() >= 0:
         lazy.deferred.terms[0][0].options.note_dense_use()
     return lazy.deferred.summed(lazy).add_(other)
 
