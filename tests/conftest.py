@@ -182,6 +182,13 @@ def quick_garbage_collections():
     gc.freeze()
 
 
+@pytest.fixture
+def small_heap(monkeypatch):
+    """`resize` searches all objects for optimizers. This leaves it those of the test's own file."""
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned(pytestconfig):
     """Fills fresh memory with NaN, so that whatever a kernel forgets to write shows."""

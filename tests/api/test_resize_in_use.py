@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from dense_emb import EmbeddingBags, Table, optim
 
-pytestmark = ONE_OF_EACH_AND_PORTABLE
+pytestmark = [ONE_OF_EACH_AND_PORTABLE, pytest.mark.usefixtures("small_heap")]
 
 
 def make_bags(rows=2, **options):
@@ -69,7 +69,8 @@ def test_an_optimizer_in_the_backward_trains_on(attach, kind):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_forgotten_fused_optimizer_grows_too(frozen):
+def test_a_forgotten_fused_optimizer_grows_too(frozen, monkeypatch):
+    monkeypatch.undo()  # the whole heap
     bags = make_bags()
     optimizer = torch.optim.Adagrad(bags.parameters(), lr=1, fused=True)
     (gc.freeze if frozen else gc.unfreeze)()

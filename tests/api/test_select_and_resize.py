@@ -13,7 +13,7 @@ from torch import optim as torch_optim
 
 from dense_emb import EmbeddingBags, Table, optim
 
-pytestmark = ONE_OF_EACH_AND_PORTABLE
+pytestmark = [ONE_OF_EACH_AND_PORTABLE, pytest.mark.usefixtures("small_heap")]
 
 TABLES = {"user": Table(5, 2, hashed=True), "items": Table(4, 3, "mean", -1, init_std=0.1)}
 FEATURES = {"user": "user", "history": "items", "item": "items"}
