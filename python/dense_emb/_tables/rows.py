@@ -71,10 +71,6 @@ class TableRows:
         return shapes
 
     @property
-    def is_sharded(self) -> bool:
-        return is_dtensor(self.weight) or hasattr(self.weight, _SHARDS)
-
-    @property
     def is_column_sharded(self) -> bool:
         if is_dtensor(self.weight):
             return any([getattr(placement, "dim", 0) != 0 for placement in self.weight.placements])

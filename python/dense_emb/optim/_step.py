@@ -45,7 +45,7 @@ class StepPlan:
         for number, (place, (parameter, group)) in enumerate(trained):
             rows = TableRows(parameter)
             windows = rows.windows()
-            if parameter.ndim != 2 or rows.is_sharded:
+            if parameter.ndim != 2 or is_dtensor(parameter) or len(windows) > 1:
                 self._windows[number] = windows
             seed = int(groups[group]["seed"]) + (place << 32)  # a resumed run relies on this
             settings += [TableSettings(group, seed, *window[2:]) for window in windows]
@@ -66,7 +66,9 @@ class StepPlan:
                 copies_back += self._cut(tensors, self._windows[number])
                 _add_cut(sources, tensors.scales, gradient, self._windows[number])
             else:
-                tensors.scales.append(sources.add_gradient(gradient, len(tensors.scales)))
+                tensors.scales.append(
+                    sources.add_gradient(local_part(gradient), len(tensors.scales))
+                )
             if sources.summed and self._wants_lazy[number] and not is_lazy(gradient):
                 made_dense.append(gradient)
         self._update.run(self.options, sources.finish(), tensors)
