@@ -30,8 +30,17 @@ from sharded_collections import (  # noqa: E402
 )
 from torchrec import DataType, KeyedJaggedTensor  # noqa: E402
 from torchrec.datasets.utils import Batch as Samples  # noqa: E402
-from torchrec.distributed import DistributedModelParallel, sharding_plan  # noqa: E402
+from torchrec.distributed import (  # noqa: E402
+    DistributedModelParallel,
+    comm_ops,
+    sharding_plan,
+)
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection  # noqa: E402
+from torchrec.distributed.fbgemm_qcomm_codec import (  # noqa: E402
+    CommType,
+    QCommsConfig,
+    get_qcomm_codecs_registry,
+)
 from torchrec.distributed.planner import ParameterConstraints, Topology  # noqa: E402
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist  # noqa: E402
 
@@ -154,6 +163,25 @@ def test_torchrecs_pipeline_trains_like_one_process():
     ranks.run(2, _pipelined)
 
 
+def _other_collectives():
+    """Quantized and synchronous ones stay TorchRec's."""
+    cpu = torch.device("cpu")
+    config = QCommsConfig(forward_precision=CommType.FP16, backward_precision=CommType.FP16)
+    sharder = type(SHARDER)(qcomm_codecs_registry=get_qcomm_codecs_registry(config, device=cpu))
+    features = Batch.random(3).jagged()
+    for plan in PLANS[1:4]:
+        whole = Model()
+        output, exact = shard(copy.deepcopy(whole), plan, sharder)(features), whole(features)
+        torch.testing.assert_close(output, exact, rtol=4e-3, atol=4e-3)
+        assert (output - exact).abs().max() > 1e-5
+    with unittest.mock.patch.object(comm_ops, "USE_SYNC_COLLECTIVES", True):
+        train_beside_float64(Model(), KINDS, steps=1)
+
+
+def test_quantized_and_synchronous_collectives_keep_the_order():
+    ranks.run(2, _other_collectives)
+
+
 def _simulated():
     simulator.simulate(32)
     train_beside_float64(Model(True), KINDS, True, True, steps=2)
@@ -253,6 +281,24 @@ def test_a_compiler_keeps_the_checks_and_inverse_indices_are_made_harmless():
     with unittest.mock.patch("dense_emb.torchrec._checked_input.check_ids") as check:
         check.return_value = torch.zeros(1)
         assert checked_inverse_indices(inverse, ["a"], [2]).tolist() == [[1, 0, 0]]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_the_hosts_check_accepts_only_what_the_kernels_accept(dtype):
+    def check(ids, offsets):
+        ids, offsets = torch.tensor(ids, dtype=dtype), torch.tensor(offsets, dtype=dtype)
+        return checked_lengths(ids, offsets, list("abc"), [9, 1, 5], [3, 1, 1], [2, 0, 1]).tolist()
+
+    good, most = [0, 2, 2, 2, 2, 3], torch.iinfo(dtype).max
+    with unittest.mock.patch("dense_emb.torchrec._checked_input.check_ids") as kernels:
+        assert check([8, 0, 4], good) == [2, 0, 0, 0, 1]
+        kernels.assert_not_called()
+    for ids, key in ([9, 0, 4], "a"), ([8, -1, 4], "a"), ([0, 0, 5], "c"):
+        with pytest.raises(IndexError, match=f"'{key}' has id"):
+            check(ids, good)
+    for starts in [1, 2, 2, 2, 2], [0, 2, 1, 2, 2], [0, most, -2, 2, 2], [0, 1, 1, 1, 2]:
+        with pytest.raises((ValueError, IndexError)):
+            check([0, 0, 0], [*starts, 3])
 
 
 def _one_bad_rank():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dense_emb._core.arguments import join_names
 from dense_emb._modules.ids import check_ids
-from dense_emb._ops.inputs import Inputs
+from dense_emb._ops.inputs import Inputs, check_readable
 from dense_emb.torchrec._jagged import names_of_inverse_indices
 
 
@@ -33,6 +33,10 @@ def checked_lengths(
         raise ValueError(
             f"features has the batch sizes {batch_sizes}, but its keys' lengths add up to {counts}"
         )
+    if ids.is_cpu and not torch.compiler.is_compiling():
+        lengths = _lengths_if_good(ids, offsets, rows, batch_sizes, counts)
+        if lengths is not None:
+            return lengths
     zeros = check_ids(Inputs(ids, offsets, None), rows, batch_sizes, _float(ids), join_names(keys))
     first_bags = _send([0, *itertools.accumulate(batch_sizes)], offsets)
     starts = _send([0, *itertools.accumulate(counts)], offsets)
@@ -48,6 +52,27 @@ def checked_lengths(
     one_bag_each = offsets.new_zeros(offsets.shape)
     one_bag_each.index_add_(0, first_bags[:-1], starts.diff().to(offsets.dtype))
     return lengths.where(is_good, one_bag_each[:-1])
+
+
+def _lengths_if_good(
+    ids: Tensor, offsets: Tensor, rows: list[int], batch_sizes: list[int], counts: list[int]
+) -> Tensor | None:
+    """The host can read a CPU's batch, and needs the kernels only to say what is wrong with it."""
+    for tensor in ids, offsets:
+        is_integers = tensor.dtype in (torch.int32, torch.int64)
+        if not (is_integers and tensor.is_cpu and tensor.dim() == 1 and tensor.numel()):
+            return None
+    check_readable(ids, offsets, True, [])
+    starts = offsets[[0, *itertools.accumulate(batch_sizes)]].tolist()
+    if starts != [0, *itertools.accumulate(counts)]:
+        return None
+    lengths, (least, largest) = offsets.diff(), map(int, ids.aminmax())
+    if least < 0 or lengths.min() < 0 or offsets.min() < 0:  # a difference may have wrapped around
+        return None
+    for (start, end), limit in zip(itertools.pairwise(starts), rows, strict=True):
+        if limit <= largest and start < end and int(ids[start:end].max()) >= limit:
+            return None
+    return lengths
 
 
 def checked_inverse_indices(inverse: Tensor, keys: list[str], batch_sizes: list[int]) -> Tensor:

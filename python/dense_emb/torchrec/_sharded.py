@@ -20,13 +20,15 @@ from dense_emb.optim._replaced import note_replacement
 from dense_emb.torchrec import _hooks, _jagged, _patches
 from dense_emb.torchrec._checked_input import checked_inverse_indices, checked_lengths
 from dense_emb.torchrec._collection import DTYPES, EmbeddingBagCollection
+from dense_emb.torchrec._column_order import ColumnOrder, InOrder
 from dense_emb.torchrec._in_backward import InBackward
+from dense_emb.torchrec._output_dists import FlatAllToAll, SumOnArrival, UnevenSum
 from dense_emb.torchrec._recipes import Recipe
 from dense_emb.torchrec._sharded_state import local_windows, table_of, whole_shape
 from dense_emb.torchrec._shards import LocalShards
-from dense_emb.torchrec._uneven_sum import UnevenSum
 
 _ROW_WISE = ShardingType.ROW_WISE.value
+_SENT_ALL_TO_ALL = ShardingType.TABLE_WISE.value, ShardingType.COLUMN_WISE.value
 
 
 class ShardedEmbeddingBagCollection(TorchRecsSharded):
@@ -49,21 +51,15 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
         if not all(isinstance(getattr(x, "module", x), LocalShards) for x in self._lookups):
             raise _hooks.missing("a call to _create_lookups")
         _patches.install()
-        self._make_stand_ins(module)
+        self._make_stand_ins(module, list(recipes))
         self._take_weights(module)
-        self._mark_shards()
+        self._mark_shards(list(recipes))
         self._optim = self._optimizers_in_backward(recipes)
         for name, bag in module.embedding_bags.items():
             self.embedding_bags[name].weight.requires_grad_(bag.weight.requires_grad)
             note_replacement(bag.weight, self.embedding_bags[name].weight)
-        group = self._env.process_group
-        on_gloo = (
-            torch.device(self._device or "cpu").type == "cpu" or dist.get_backend(group) == "gloo"
-        )
-        if on_gloo and _ROW_WISE in self._sharding_types:
-            at = self._sharding_types.index(_ROW_WISE)
-            widths = self._embedding_shardings[at].embedding_dims()
-            self._output_dists[at] = UnevenSum(self._output_dists[at], widths, group, self._device)
+        self._order = ColumnOrder(module._keys, module._widths, self._embedding_shardings)
+        self._wrap_output_dists()
 
         # The order in which TorchRec sends keys, so that it need not permute them again.
         sent = [key for sharding in self._embedding_shardings for key in sharding.feature_names()]
@@ -74,7 +70,6 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
         for key, config in read:
             rows[key] = min(rows[key], config.num_embeddings)
         self._key_rows = list(rows.values())
-        self._output_keys, self._output_widths = module._keys, module._widths
         self._variable_batch: bool | None = None
 
         # TorchRec's own row-wise MEAN divides by the sum of the sample weights, and divides the
@@ -100,7 +95,23 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
             place = self._device, self._env.process_group
             self._lookups.append(LocalShards(groups, kind == _ROW_WISE, self._is_weighted, *place))
 
-    def _make_stand_ins(self, module: EmbeddingBagCollection) -> None:
+    def _wrap_output_dists(self) -> None:
+        group, dists = self._env.process_group, self._output_dists
+        on_gloo = (
+            torch.device(self._device or "cpu").type == "cpu" or dist.get_backend(group) == "gloo"
+        )
+        sends_plainly = self._env.world_size > 1 and not self.qcomm_codecs_registry
+        for at, sharding in enumerate(self._embedding_shardings):
+            if self._sharding_types[at] == _ROW_WISE and on_gloo:
+                widths = sharding.embedding_dims()
+                dists[at] = UnevenSum(dists[at], widths, group, self._device)
+                if sends_plainly:
+                    dists[at] = SumOnArrival(dists[at], [sum(widths)] * group.size(), group)
+            elif self._sharding_types[at] in _SENT_ALL_TO_ALL and sends_plainly:
+                _hooks.require(sharding, "_emb_dim_per_rank_per_feature")
+                dists[at] = FlatAllToAll(dists[at], self._order.expect_by_rank(at, sharding), group)
+
+    def _make_stand_ins(self, module: EmbeddingBagCollection, in_backward: list[str]) -> None:
         """A table with no shard on this rank gets a parameter of no rows, but else like a shard."""
         lookups = dict(zip(self._sharding_types, self._lookups, strict=True))
         for name, bag in module.embedding_bags.items():
@@ -108,7 +119,10 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
                 empty = bag.weight.new_empty([0, bag.weight.shape[1]], device=self._device or "cpu")
                 self.embedding_bags[name].weight = stand_in = nn.Parameter(empty)
                 self.embedding_bags[name].register_load_state_dict_pre_hook(_load_no_rows)
-                lookups[self.module_sharding_plan[name].sharding_type].stand_ins.append(stand_in)
+                # Nobody clips in the backward. One gradient is enough for every rank to step.
+                if name not in in_backward[1:]:
+                    lookup = lookups[self.module_sharding_plan[name].sharding_type]
+                    lookup.stand_ins.append(stand_in)
 
     def _take_weights(self, module: EmbeddingBagCollection) -> None:
         if module.device.type != "meta":
@@ -118,7 +132,7 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
             if self.module_sharding_plan[name].sharding_type == ShardingType.DATA_PARALLEL.value:
                 dist.broadcast(weight.data, group=self._env.process_group, group_src=0)
 
-    def _mark_shards(self) -> None:
+    def _mark_shards(self, in_backward: list[str]) -> None:
         """Tells optimizers and gradients where this rank's shards lie in their tables."""
         tables = self.state_dict()
         starts: dict[str, list[tuple[int, int]]] = {}
@@ -132,7 +146,8 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
                     starts.get(name, []), by_columns=is_column_sharded(sharding)
                 )
                 table_of[weight] = tables[f"embedding_bags.{name}.weight"]
-                keep_gradient_sharded(weight, self._env.process_group)
+                if name not in in_backward:
+                    keep_gradient_sharded(weight, self._env.process_group)
 
     def _optimizers_in_backward(self, recipes: Mapping[str, Recipe]) -> CombinedOptimizer:
         in_backward, tables = InBackward(), self.state_dict()
@@ -202,19 +217,21 @@ class ShardedEmbeddingBagCollection(TorchRecsSharded):
         return torch.stack(counts).clamp(min=1)[:, :, None]
 
     def _with_finish(self, awaitable: Any, ctx: Any) -> Any:
+        if not ctx.variable_batch_per_feature:
+            awaitable = InOrder(awaitable, self._order)
         awaitable.callbacks.append(functools.partial(self._finish, divisors=ctx.divisor))
         return awaitable
 
     def _finish(self, pooled: KeyedTensor, divisors: Tensor | None) -> KeyedTensor:
-        """Divides row-wise MEAN, and puts the columns, which follow the plan, back in order."""
-        if divisors is None and pooled.keys() == self._output_keys:
+        """Divides row-wise MEAN, and puts the columns of a variable batch back in order."""
+        if divisors is None and pooled.keys() == self._order.keys:
             return pooled
         blocks = pooled.to_dict()
         if divisors is not None:
             for name, divisor in zip(self._row_wise_means, divisors, strict=True):
                 blocks[name] = blocks[name] / divisor
-        values = torch.cat([blocks[name] for name in self._output_keys], dim=1)
-        return KeyedTensor(self._output_keys, self._output_widths, values)
+        values = torch.cat([blocks[name] for name in self._order.keys], dim=1)
+        return KeyedTensor(self._order.keys, self._order.widths, values)
 
     # The optimizer, the lookups and the state dict share each parameter. What would part them
     # is refused.
