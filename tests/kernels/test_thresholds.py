@@ -57,8 +57,8 @@ def test_widths(backend, mode, dtype, widths):
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
 def test_widths_without_sample_weights(backend, mode, dtype, index_dtype):
-    # These take a leaner loop, where the rows are aligned and whole tiles.
-    widths = [*range(1, 34), *range(40, 290, 8), 320, 384, *around(512), 768]
+    # These take a leaner loop, where the rows are float32, or aligned and whole tiles.
+    widths = [*range(1, 34), *range(40, 290, 8), *range(37, 530, 8), 320, 384, *around(512), 768]
     lengths = [[0, 9, 1, 2]] * len(widths)
     lookup = random_lookup([(4, width) for width in widths], lengths, dtype=dtype, mode=mode)
     check(backend, lookup.but(indices=lookup.indices.to(index_dtype)))
@@ -241,6 +241,59 @@ def test_threads_share_a_crowded_cpu_bucket(backend, set_threads, width, mode):
         assert_same_bits(dense, results[0][2])
         assert_same_bits(sparse, results[0][3])
     check_every_destination(backend, lookup)
+
+
+@CPU
+@pytest.mark.parametrize(
+    ("width", "uses"), [(64, [1, 1025, 1024, 1030, 0, 2049, 3000, 5]), (2**14, [1025, 3])]
+)
+def test_threads_share_the_pieces_of_a_hot_row(backend, set_threads, width, uses):
+    # One bucket has all these rows. The pieces of the wide one span many tasks.
+    lookup = pooled([(4096 if width == 64 else 2, width)], [in_bags(sum(uses), 100)], sparse=True)
+    lookup = with_uses(lookup, uses)
+    alone = run(backend, lookup)
+    set_threads(3)
+    assert_same_bits(run(backend, lookup), alone)
+
+
+@pytest.mark.backends("cpu-baseline")
+@pytest.mark.parametrize("uses", [64 * 1024, 64 * 1024 + 1])
+def test_hot_rows_on_either_side_of_the_room_for_their_pieces(backend, set_threads, uses):
+    set_threads(2)
+    table = torch.ones(1, 2**14, requires_grad=True)
+    output = Lookup(torch.zeros(uses).long(), [table], torch.tensor([0, uses]), sparse=True)()
+    output.sum().backward()
+    assert (table.grad._values() == uses).all()
+
+
+@CPU
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize(
+    ("width", "length"),
+    [*((16, n) for n in around(8192)), (500, 1024), (500, 1025), (8192, 1030), (8193, 1030)],
+)
+def test_threads_share_the_pieces_of_a_long_bag(backend, set_threads, mode, width, length):
+    # Above 1 MiB of work. With a padding id, even one that never comes, one thread sums it.
+    set_threads(2)
+    lookup = pooled([(20, width)], [[2, length, 3]], mode)
+    lookup.indices.clamp_(min=1)
+    assert same_bits(lookup(), lookup.but(padding_idx=0)())
+    lookup.indices[[1020, length]] = 20
+    with pytest.raises(IndexError, match=r"\b1020\b"):
+        lookup()
+
+
+@CPU
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize("lengths", [[1] * 90, [1] * 10 + [0, 2] + [1] * 78], ids=["all", "most"])
+def test_bags_of_one_id(backend, dtype, lengths):
+    widths = [*range(1, 10), *around(16, 32, 64)]
+    lookup = random_lookup([(50, width) for width in widths], [lengths] * len(widths), dtype=dtype)
+    check(backend, lookup)
+    check(backend, lookup.but(sparse=True), layout=layouts.transposed)
+    lookup.indices[3 * 90 + 7] = 50
+    with pytest.raises(IndexError, match=r"\b277\b"):
+        lookup()
 
 
 @CPU

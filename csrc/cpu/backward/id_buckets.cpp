@@ -34,6 +34,22 @@ bool find_rows(const Id* ids, int32_t count, const Table table, uint32_t padding
   return outside == 0;
 }
 
+// Writes the bag of each position in [begin, end), which bags [first_bag, end_bag) hold.
+void find_bags(const int32_t* offsets, int32_t first_bag, int32_t end_bag, int32_t begin,
+               int32_t end, int32_t* bags) {
+  if (have_one_id_each(offsets, first_bag, end_bag))
+    return std::iota(bags, bags + (end - begin), first_bag);
+  // Each bag writes past its end, which the next one mends, so that short bags need no branch.
+  for (int32_t bag = first_bag, start = 0; bag < end_bag; ++bag) {
+    const int32_t stop = std::min(offsets[bag + 1], end) - begin;
+    int64_t i = start;
+    do {
+      std::fill_n(bags + i, IdBuckets::kSpareEntries, bag);
+    } while ((i += IdBuckets::kSpareEntries) < stop);
+    start = stop;
+  }
+}
+
 }  // namespace
 
 IdBuckets::IdBuckets(const Lookup& lookup, const int32_t* offsets, Use use, Context& context)
@@ -242,15 +258,7 @@ int32_t IdBuckets::read_slice(int32_t number, int32_t begin, int32_t end, uint32
   const int32_t* const last = offsets + slice.first_bag + slice.bags;
   const int32_t first_bag = std::upper_bound(offsets + slice.first_bag, last, begin) - offsets - 1;
   const int32_t end_bag = std::lower_bound(offsets + first_bag, last, end) - offsets;
-  // Each bag writes past its end, which the next one mends, so that short bags need no branch.
-  for (int32_t bag = first_bag, start = 0; bag < end_bag; ++bag) {
-    const int32_t stop = std::min(offsets[bag + 1], end) - begin;
-    int64_t i = start;
-    do {
-      std::fill_n(payloads + i, kSpareEntries, bag);
-    } while ((i += kSpareEntries) < stop);
-    start = stop;
-  }
+  find_bags(offsets, first_bag, end_bag, begin, end, payloads);
 
   if (!tables_[slice.table].plain_slice) {
     for (int32_t bag = first_bag + (offsets[first_bag] < begin); bag < end_bag; ++bag) {

@@ -39,11 +39,6 @@ struct Terms {
 // What the sums are for: the kinds of GradientDestination.
 enum class Use { kDense, kSparse, kStep, kNorms };
 
-// The cost of summing one term and writing its row.
-inline int64_t cost_of_an_id(const Lookup& lookup, int32_t table) {
-  return int64_t{lookup.tables[table].width} * size_of(lookup.table_dtype) + kStepCost;
-}
-
 class IdBuckets {
  public:
   // `read` may write this many entries after the last id.

@@ -13,6 +13,8 @@ namespace {
 constexpr int64_t kMostBufferBytes = 16 << 20;
 constexpr int64_t kMostSlotBytes = 256 << 10;  // of one thread
 
+constexpr int64_t kMostPieceBytes = 8 << 20;  // of all crowded buckets together
+
 static_assert(GroupingArrays::kSpareEntries >= IdBuckets::kSpareEntries);
 
 // Both of these list the groups, and turn each slot's number of ids into the place of its first.
@@ -50,6 +52,16 @@ RowGroups order_singles_first(const GroupingArrays arrays, int32_t slots) {
         start += size & ~is_single;
       });
   return {arrays.id_rows, arrays.ends, arrays.grouped_payloads, slots, singles};
+}
+
+bool is_long(const RowGroups& groups, int32_t group) {
+  return groups.ends[group] - groups.begin_of(group) > kPieceRows;
+}
+
+// Where the piece that starts at term `begin` is kept. Among kPieceRows neighbouring terms, at most
+// one row's first piece starts, and one later piece.
+float* sums_of_piece(const RowGroups& groups, int32_t group, int64_t begin, int64_t width) {
+  return groups.piece_sums + (begin / kPieceRows * 2 + (begin == groups.begin_of(group))) * width;
 }
 
 }  // namespace
@@ -97,8 +109,7 @@ void RowTasks::choose_leaders(int64_t cost) {
   threads_ = std::min({threads_for(tasks, cost), int64_t{context_.thread_count()},
                        std::max<int64_t>(most_buffers, 1)});
   const auto is_crowded = [&](int64_t bucket) {
-    const int64_t own = first_tasks_[bucket + 1] - first_tasks_[bucket];
-    return threads_ > 1 && own > 2 && 2 * own * threads_ > tasks;
+    return threads_ > 1 && parts_of(bucket) > 2 && 2 * parts_of(bucket) * threads_ > tasks;
   };
   leaders_.resize(count);
   std::iota(leaders_.begin(), leaders_.end(), 0);
@@ -122,6 +133,16 @@ void RowTasks::allocate_scratch() {
              context_.workspace<uint64_t>(entries), context_.workspace<uint32_t>(entries),
              context_.workspace<uint32_t>(entries), context_.workspace<int32_t>(entries),
              context_.workspace<int32_t>(entries),  context_.workspace<int32_t>(entries)};
+  piece_sums_.resize(crowded_.size());
+  for (int64_t leader = 0, room = kMostPieceBytes / sizeof(float);
+       leader < static_cast<int64_t>(crowded_.size()); ++leader) {
+    const Bucket& bucket = buckets()[leaders_[leader]];
+    const int64_t floats =
+        2 * ceil_div(bucket.id_count, kPieceRows) * lookup_.tables[bucket.table].width;
+    if (floats > room || ids_.table(bucket.table).uses_max) continue;
+    piece_sums_[leader] = context_.workspace<float>(floats);
+    room -= floats;
+  }
   // Aligned, since a load cannot take its value from a store that crossed a cache line.
   char* const bytes =
       context_.workspace<char>(threads_ * buffer_floats_ * sizeof(float) + kCacheLine);
@@ -170,9 +191,9 @@ std::vector<int32_t> RowTasks::count_rows() {
 bool RowTasks::fits_in_slots(int32_t table, const int32_t* uses, int32_t slots) const {
   const int64_t width = lookup_.tables[table].width;
   if (width > kWidestInSlots || ids_.table(table).uses_max || use_ == Use::kNorms) return false;
-  int is_long = 0;
-  for (int32_t slot = 0; slot < slots; ++slot) is_long |= uses[slot] > kPieceRows;
-  return !is_long && slots * slot_stride(width) <= buffer_floats_;
+  int any_long = 0;
+  for (int32_t slot = 0; slot < slots; ++slot) any_long |= uses[slot] > kPieceRows;
+  return !any_long && slots * slot_stride(width) <= buffer_floats_;
 }
 
 void RowTasks::sum_in_slots(int32_t table, const GroupingArrays& arrays, int32_t ids, int32_t slots,
@@ -247,12 +268,31 @@ RowTask RowTasks::make_task(int64_t number, const RowGroups& groups, int64_t par
           buffer};
 }
 
+void RowTasks::for_crowded_tasks(FunctionRef<void(const RowTask& task)> body) {
+  std::atomic<int64_t> next = 0;
+  const auto work = [&](int64_t thread) {
+    int64_t task = next++, skipped = 0;
+    for (size_t leader = 0; leader < crowded_.size(); ++leader) {
+      const int64_t bucket = leaders_[leader];
+      for (; task - skipped < parts_of(bucket); task = next++) {
+        body(make_task(bucket, crowded_[leader], task - skipped,
+                       buffers_ + thread * buffer_floats_));
+      }
+      skipped += parts_of(bucket);
+    }
+  };
+  context_.run_on_threads(threads_, std::ref(work));
+}
+
 void RowTasks::run(FunctionRef<void(const RowTask& task)> body) {
-  const auto parts_of = [&](int64_t bucket) { return first_task(bucket + 1) - first_task(bucket); };
   const int64_t crowded = crowded_.size();
+  std::atomic<bool> has_pieces = false;
   for_buckets([&](int64_t bucket, int64_t leader) {
     if (leader < crowded) {
-      crowded_[leader] = group(buckets()[bucket], arrays_of(leader), nullptr);
+      RowGroups& groups = crowded_[leader] = group(buckets()[bucket], arrays_of(leader), nullptr);
+      int32_t other = groups.singles;
+      while (other < groups.count && !is_long(groups, other)) ++other;
+      if (other < groups.count && (groups.piece_sums = piece_sums_[leader])) has_pieces = true;
       return;
     }
     float* const buffer = buffers_ + (leader - crowded) * buffer_floats_;
@@ -261,23 +301,8 @@ void RowTasks::run(FunctionRef<void(const RowTask& task)> body) {
       body(make_task(bucket, groups, part, buffer));
     }
   });
-  if (crowded == 0) return;
-
-  std::atomic<int64_t> next = 0;
-  const auto work = [&](int64_t thread) {
-    for (int64_t leader = 0, skipped = 0, task = next++; leader < crowded;) {
-      const int64_t bucket = leaders_[leader];
-      if (task - skipped < parts_of(bucket)) {
-        body(make_task(bucket, crowded_[leader], task - skipped,
-                       buffers_ + thread * buffer_floats_));
-        task = next++;
-      } else {
-        skipped += parts_of(bucket);
-        ++leader;
-      }
-    }
-  };
-  context_.run_on_threads(threads_, std::ref(work));
+  if (has_pieces) for_crowded_tasks([&](const RowTask& task) { sum_pieces(task); });
+  if (crowded > 0) for_crowded_tasks(body);
 }
 
 RowFormat RowTasks::format_of_terms(int32_t table) const {
@@ -319,17 +344,44 @@ void RowTasks::fill_window(const RowTask& task, int32_t begin, int32_t end,
   std::fill_n(window.scales, end - begin, 1.0f);
 }
 
+void RowTasks::sum_piece(const RowTask& task, int32_t group, int32_t begin, RowWindow& window,
+                         float* sums) const {
+  const int32_t count = std::min(task.groups.ends[group] - begin, kPieceRows);
+  fill_window(task, begin, begin + count, window);
+  const Segment segment = {reinterpret_cast<char*>(sums), 0, count, 1};
+  row_kernels().sum(window.terms, window.scales, &segment, 1, window.format,
+                    {DType::kFloat32, false, false});
+}
+
+// Sums the pieces that start among this task's share of the terms, whichever task has their row.
+void RowTasks::sum_pieces(const RowTask& task) const {
+  const RowGroups& groups = task.groups;
+  if (!groups.piece_sums) return;
+  RowWindow window;
+  window.format = format_of_terms(task.table);
+  const int64_t share = ids_per_task(buckets()[task.bucket]);
+  const int64_t first = (task.number - first_task(task.bucket)) * share;
+  for (int32_t group = task.first_group; group < std::min(task.end_group + 1, groups.count);
+       ++group) {
+    if (!is_long(groups, group)) continue;
+    int64_t begin = groups.begin_of(group);
+    if (begin < first) begin += ceil_div(first - begin, kPieceRows) * kPieceRows;
+    for (; begin < std::min<int64_t>(first + share, groups.ends[group]); begin += kPieceRows) {
+      sum_piece(task, group, begin, window,
+                sums_of_piece(groups, group, begin, window.format.width));
+    }
+  }
+}
+
 void RowTasks::sum_long_row(const RowTask& task, int32_t group, RowWindow& window) const {
-  const int64_t width = window.format.width, last = task.groups.ends[group];
+  const RowGroups& groups = task.groups;
+  const int64_t width = window.format.width;
   float* const total = task.buffer;
-  float* const piece = task.buffer + buffer_stride(width);
   std::fill_n(total, width, 0.0f);
-  for (int64_t begin = task.groups.begin_of(group); begin < last; begin += kPieceRows) {
-    const int32_t count = std::min<int64_t>(last - begin, kPieceRows);
-    fill_window(task, begin, begin + count, window);
-    const Segment segment = {reinterpret_cast<char*>(piece), 0, count, 1};
-    row_kernels().sum(window.terms, window.scales, &segment, 1, window.format,
-                      {DType::kFloat32, false, false});
+  for (int64_t begin = groups.begin_of(group); begin < groups.ends[group]; begin += kPieceRows) {
+    float* const piece = groups.piece_sums ? sums_of_piece(groups, group, begin, width)
+                                           : task.buffer + buffer_stride(width);
+    if (!groups.piece_sums) sum_piece(task, group, begin, window, piece);
     for (int64_t column = 0; column < width; ++column) total[column] += piece[column];
   }
 }

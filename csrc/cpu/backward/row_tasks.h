@@ -16,6 +16,7 @@ struct RowGroups {
   int32_t count;
   int32_t singles;  // this many groups, from the first, are known to have one term each
   const float* slot_sums = nullptr;  // if so, these are the terms, and there are no payloads
+  float* piece_sums = nullptr;  // if so, the pieces of long rows are summed beforehand, into here
 
   int32_t begin_of(int32_t group) const { return group > 0 ? ends[group - 1] : 0; }
 };
@@ -55,9 +56,11 @@ class RowTasks {
                 FunctionRef<void(const uint32_t* row)> take_row) const;
 
  private:
+  int64_t parts_of(int64_t bucket) const { return first_task(bucket + 1) - first_task(bucket); }
   void choose_leaders(int64_t cost);
   void allocate_scratch();
   void for_buckets(FunctionRef<void(int64_t bucket, int64_t leader)> body);
+  void for_crowded_tasks(FunctionRef<void(const RowTask& task)> body);
   GroupingArrays arrays_of(int64_t leader) const;
   RowGroups group(const Bucket& bucket, GroupingArrays arrays, float* buffer) const;
   bool fits_in_slots(int32_t table, const int32_t* uses, int32_t slots) const;
@@ -69,6 +72,9 @@ class RowTasks {
   void list_terms(int32_t table, const int32_t* payloads, int32_t count, int32_t left,
                   RowWindow& window) const;
   void fill_window(const RowTask& task, int32_t begin, int32_t end, RowWindow& window) const;
+  void sum_piece(const RowTask& task, int32_t group, int32_t begin, RowWindow& window,
+                 float* sums) const;
+  void sum_pieces(const RowTask& task) const;
   void sum_long_row(const RowTask& task, int32_t group, RowWindow& window) const;
   void sum_row_with_max(const RowTask& task, int32_t group, RowFormat format) const;
 
@@ -83,6 +89,7 @@ class RowTasks {
   std::vector<int64_t> leaders_;
   std::vector<int64_t> first_entries_;
   std::vector<RowGroups> crowded_;
+  std::vector<float*> piece_sums_;  // for each crowded bucket; or null
   TaskClaims claims_;
   GroupingArrays arrays_ = {};
   float* buffers_ = nullptr;

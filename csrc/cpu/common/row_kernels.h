@@ -16,7 +16,8 @@ constexpr int kPrefetchDistance = 32;
 // A longer sum is made in pieces of this many rows, counted from its own start.
 constexpr int kPieceRows = 1024;
 
-// Larger results are evicted before anything reads them, so they use non-temporal stores.
+// Larger results are evicted before anything reads them, so they use non-temporal stores. On
+// smaller ones those stores are quicker too, but the next layer then loses more than that.
 constexpr int64_t kBypassCacheBytes = 16 << 20;
 
 struct RowFormat {
@@ -125,6 +126,7 @@ struct BagRun {
   const float* sample_weights;  // or null
   const int32_t* offsets;       // checked
   int32_t bags;
+  bool one_id_each;
   int32_t prefetch_distance;  // at least this many ids follow the last bag
   char* pooled;
   int64_t pooled_stride;

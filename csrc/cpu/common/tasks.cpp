@@ -104,6 +104,14 @@ CheckedOffsets check_offsets(const Bags& bags, Context& context) {
   return {is_good ? Fault{} : find_bad_offset(bags, copy), copy};
 }
 
+bool have_one_id_each(const int32_t* offsets, int32_t first_bag, int32_t end_bag) {
+  if (offsets[end_bag] - offsets[first_bag] != end_bag - first_bag) return false;
+  int32_t differences = 0;
+  for (int64_t bag = first_bag; bag < end_bag; ++bag)
+    differences |= offsets[bag + 1] - offsets[bag] - 1;
+  return differences == 0;
+}
+
 BagPlan plan_bags(const Lookup& lookup, Context& context) {
   const CheckedOffsets checked = check_offsets(lookup.bags, context);
   const int32_t* const offsets = checked.offsets;
@@ -113,8 +121,7 @@ BagPlan plan_bags(const Lookup& lookup, Context& context) {
   plan.tasks.reserve(lookup.slices.size());
   for (size_t s = 0; s < lookup.slices.size(); ++s) {
     const Slice& slice = lookup.slices[s];
-    const int64_t row_cost =
-        int64_t{lookup.tables[slice.table].width} * size_of(lookup.table_dtype) + kStepCost;
+    const int64_t row_cost = cost_of_an_id(lookup, slice.table);
     const int64_t rows_per_task = ceil_div(kTaskCost, row_cost);
     const int32_t last = slice.first_bag + slice.bags;
     for (int32_t first = slice.first_bag, end; first < last; first = end) {

@@ -14,6 +14,11 @@ namespace dense_emb::cpu {
 constexpr int64_t kTaskCost = 512 << 10;
 constexpr int64_t kStepCost = 64;
 
+// Of reading or writing one row of a table.
+inline int64_t cost_of_an_id(const Lookup& lookup, int32_t table) {
+  return int64_t{lookup.tables[table].width} * size_of(lookup.table_dtype) + kStepCost;
+}
+
 // How many threads `count` tasks are worth.
 int64_t threads_for(int64_t count, int64_t total_cost);
 
@@ -43,6 +48,8 @@ struct CheckedOffsets {
 };
 
 CheckedOffsets check_offsets(const Bags& bags, Context& context);
+
+bool have_one_id_each(const int32_t* offsets, int32_t first_bag, int32_t end_bag);
 
 // Bags [first_bag, end_bag) of one slice.
 struct BagTask {

@@ -269,7 +269,8 @@ DE_INLINE auto sum_tile(const Tiling& tiling, const char* const* rows, const flo
 
 // Calls `body` with a tiling: the widest vector that the row fills, and the fewest tiles. Single
 // columns serve only width 1 and tables with a column stride.
-template <DType kDType, int N = kNativeLanes, int kVectors = kMaxTileVectors, class Body>
+template <DType kDType, int N = kNativeLanes, int kMost = kMaxTileVectors, int kVectors = kMost,
+          class Body>
 DE_INLINE void with_tiling_of(const RowFormat& format, const Body& body) {
   if constexpr (N > 1) {
     if (format.width < N || !has_adjacent_columns<kDType>(format)) {
@@ -278,9 +279,9 @@ DE_INLINE void with_tiling_of(const RowFormat& format, const Body& body) {
   }
   if constexpr (kVectors > 1) {
     const int64_t vectors = (format.width + N - 1) / N;
-    const int64_t tiles = (vectors + kMaxTileVectors - 1) / kMaxTileVectors;
+    const int64_t tiles = (vectors + kMost - 1) / kMost;
     if (tiles * (kVectors - 1) >= vectors)
-      return with_tiling_of<kDType, N, kVectors - 1>(format, body);
+      return with_tiling_of<kDType, N, kMost, kVectors - 1>(format, body);
   }
   body(Tiling<kDType, N, kVectors>(format));
 }

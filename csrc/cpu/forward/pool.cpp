@@ -5,6 +5,7 @@
 #include "cpu/backend.h"
 #include "cpu/common/arrays.h"
 #include "cpu/common/tasks.h"
+#include "cpu/forward/long_bags.h"
 #include "cpu/forward/row_summer.h"
 
 namespace dense_emb::cpu {
@@ -62,11 +63,12 @@ Fault sum_unsharded_bags(const Lookup& lookup, const int32_t* offsets, const Bag
                          int32_t distance) {
   const Slice& slice = lookup.slices[task.slice];
   const Table& table = lookup.tables[slice.table];
+  const bool one_id_each = have_one_id_each(offsets, task.first_bag, task.end_bag);
   for (int32_t bag = task.first_bag; bag < task.end_bag; ++bag) {
     bag += row_kernels().sum_bags(
         {table.data, table.row_stride, table.rows, slice.padding, lookup.ids, lookup.sample_weights,
-         offsets + bag, task.end_bag - bag, distance, slice.pooled_row(bag), slice.pooled_stride,
-         destination_of(lookup, slice)},
+         offsets + bag, task.end_bag - bag, one_id_each, distance, slice.pooled_row(bag),
+         slice.pooled_stride, destination_of(lookup, slice)},
         format_of(lookup, table));
     if (bag == task.end_bag) break;
     if (const Fault fault = sum_any_bags(lookup, offsets, {task.slice, bag, bag + 1})) return fault;
@@ -84,6 +86,31 @@ Fault sum_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task
   const Fault fault =
       sum_unsharded_bags(lookup, offsets, {task.slice, task.first_bag, split}, distance);
   return fault ? fault : sum_unsharded_bags(lookup, offsets, {task.slice, split, task.end_bag}, 0);
+}
+
+Fault sum_piece(const Lookup& lookup, const LongBags::Piece& piece) {
+  const Slice& slice = lookup.slices[piece.slice];
+  const Table& table = lookup.tables[slice.table];
+  const RowFormat format = format_of(lookup, table);
+  const int32_t distance =
+      std::min(prefetch_distance(row_bytes(format)), lookup.bags.id_count - piece.offsets[1]);
+  const BagRun run = {table.data,
+                      table.row_stride,
+                      table.rows,
+                      kAbsent,
+                      lookup.ids,
+                      lookup.sample_weights,
+                      piece.offsets,
+                      1,
+                      false,
+                      distance,
+                      reinterpret_cast<char*>(piece.sums),
+                      0,
+                      {DType::kFloat32, false, false}};
+  if (row_kernels().sum_bags(run, format) == 1) return {};
+  int32_t position = piece.offsets[0];
+  while (position < piece.offsets[1] - 1 && !table.rejects(read(lookup.ids, position))) ++position;
+  return {Fault::kBadId, slice.feature, position, read(lookup.ids, position), table.id_limit};
 }
 
 void clear_max_indices(const Lookup& lookup, const BagTask& task) {
@@ -128,22 +155,30 @@ Fault max_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task
   return {};
 }
 
+Fault pool_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task) {
+  if (lookup.max_indices) clear_max_indices(lookup, task);
+  return (lookup.slices[task.slice].mode == Mode::kMax ? max_bags : sum_bags)(lookup, offsets,
+                                                                              task);
+}
+
 }  // namespace
 
 Fault CpuBackend::pool(const Lookup& lookup, bool /*record_faults*/, Context& context) {
-  const BagPlan plan = plan_bags(lookup, context);
+  BagPlan plan = plan_bags(lookup, context);
   if (plan.fault) return plan.fault;
+  const LongBags long_bags(lookup, plan, context);
+  const int64_t tasks = plan.tasks.size();
   std::mutex mutex;
   Fault first;
-  run_tasks(plan.tasks.size(), plan.cost, context, [&](int64_t number) {
-    const BagTask& task = plan.tasks[number];
-    if (lookup.max_indices) clear_max_indices(lookup, task);
-    const auto pool_bags = lookup.slices[task.slice].mode == Mode::kMax ? max_bags : sum_bags;
-    if (const Fault fault = pool_bags(lookup, plan.offsets, task)) {
+  run_tasks(tasks + long_bags.pieces().size(), plan.cost, context, [&](int64_t number) {
+    if (const Fault fault = number < tasks
+                                ? pool_bags(lookup, plan.offsets, plan.tasks[number])
+                                : sum_piece(lookup, long_bags.pieces()[number - tasks])) {
       const std::lock_guard lock(mutex);
       if (!first || fault.position < first.position) first = fault;
     }
   });
+  if (!first) long_bags.join();
   return first;
 }
 

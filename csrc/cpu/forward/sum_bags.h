@@ -13,7 +13,13 @@ constexpr int64_t kBurst = 16;
 constexpr int64_t kPrefetchedOutputRows = 8;
 constexpr int64_t kPrefetchedIdBytes = 768;
 
-// With kPlain, there are no sample weights and no padding, and the tiling is regular.
+template <class Tiling>
+DE_INLINE bool is_one_tile(const Tiling& tiling) {
+  int64_t column = 0;
+  return !tiling.advance(column);
+}
+
+// With kPlain, there are no sample weights and no padding.
 template <bool kPlain, class Tiling, class Id>
 __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* const ids,
                                               const BagRun& given) {
@@ -27,6 +33,23 @@ __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* con
   // The hardware prefetcher covers the output only if its rows are close together.
   const bool prefetch_output = run.pooled_stride > 2 * kCacheLine && !run.destination.bypass_cache;
   const int64_t prefetching_bags = prefetch_output ? run.bags - kPrefetchedOutputRows : 0;
+
+  // A narrow row takes fewer instructions than a bag's loop does.
+  if (kPlain && !Tiling::kIsWide && run.one_id_each && is_one_tile(tiling)) {
+    char* pooled = run.pooled;
+    for (int64_t bag = 0; bag < run.bags; ++bag, pooled += run.pooled_stride) {
+      if (bag < prefetching_bags) {
+        tiling.prefetch_output(pooled + kPrefetchedOutputRows * run.pooled_stride, 0);
+      }
+      tiling.prefetch_input(later_row(run.table, first + bag), 0);
+      const uint64_t id = ids[first + bag];
+      if (DE_UNLIKELY(id >= run.rows)) return bag;
+      auto tile = tiling.new_tile();
+      tiling.add(tile, run.table + id * run.row_stride, 0, 1);
+      tiling.store(tile, pooled, 0, run.destination);
+    }
+    return run.bags;
+  }
 
   for (int64_t bag = 0; bag < run.bags; ++bag) {
     char* const pooled = run.pooled + bag * run.pooled_stride;
@@ -65,7 +88,8 @@ __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* con
 }
 
 // Plain float32 rows need no register but for their totals, so their tiles can be twice as wide.
-using WidestTiling = Tiling<DType::kFloat32, kNativeLanes, 2 * kMaxTileVectors, true>;
+constexpr int kMaxPlainVectors = 2 * kMaxTileVectors;
+using WidestTiling = Tiling<DType::kFloat32, kNativeLanes, kMaxPlainVectors, true>;
 
 template <class Id>
 int32_t sum_bags_of(const Id* ids, const BagRun& run, const RowFormat& format) {
@@ -75,22 +99,27 @@ int32_t sum_bags_of(const Id* ids, const BagRun& run, const RowFormat& format) {
     const uint64_t id = ids[i];
     if (id < run.rows) prefetch_early_row(run.table + id * run.row_stride, format);
   }
-  const auto is_plain = [&](const auto& tiling) {
-    return !run.sample_weights && run.padding == kAbsent &&
-           tiling.is_regular(run.table, run.row_stride, run.destination.dtype);
+  const bool is_plain = !run.sample_weights && run.padding == kAbsent;
+  const auto is_regular = [&](const auto& tiling) {
+    return tiling.is_regular(run.table, run.row_stride, run.destination.dtype);
   };
-  if (format.encoding == Encoding::kPlain && format.dtype == DType::kFloat32 &&
-      has_adjacent_columns<DType::kFloat32>(format)) {
-    if (const WidestTiling tiling(format); is_plain(tiling)) {
-      return sum_bags_as<true>(tiling, ids, run);
-    }
+  const bool is_plain_float32 = is_plain && format.encoding == Encoding::kPlain &&
+                                format.dtype == DType::kFloat32 &&
+                                has_adjacent_columns<DType::kFloat32>(format);
+  if (const WidestTiling tiling(format); is_plain_float32 && is_regular(tiling)) {
+    return sum_bags_as<true>(tiling, ids, run);
   }
-  int32_t summed = 0;
+  int32_t summed = -1;
   with_forward_tiling(format, [&](auto tiling) {
-    using Regular = typename decltype(tiling)::Regular;
-    summed = is_plain(tiling) ? sum_bags_as<true>(Regular(format), ids, run)
-                              : sum_bags_as<false>(tiling, ids, run);
+    if (is_plain && is_regular(tiling)) {
+      summed = sum_bags_as<true>(typename decltype(tiling)::Regular(format), ids, run);
+    } else if (!is_plain_float32) {
+      summed = sum_bags_as<false>(tiling, ids, run);
+    }
   });
+  if (summed >= 0) return summed;
+  with_tiling_of<DType::kFloat32, kNativeLanes, kMaxPlainVectors>(
+      format, [&](auto tiling) { summed = sum_bags_as<true>(tiling, ids, run); });
   return summed;
 }
 
