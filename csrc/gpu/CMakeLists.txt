@@ -8,6 +8,7 @@ set(sources
   backward/sparse_rows.cu
   backward/store_rows.cu
   backward/table_gradient.cu
+  backward/update_aligned_rows.cu
   backward/update_rows.cu
   common/bag_walk.cu
   common/descriptors.cu

@@ -4,8 +4,10 @@ import pytest
 import reference
 import steps
 import torch
-from lookups import MODES, random_lengths, random_lookup
+from lookups import KERNEL_DTYPES, MODES, random_lengths, random_lookup, same_bits
 from sizes import around, check_exactly, in_bags, pooled, with_uses
+
+import dense_emb
 
 EACH_MODE = pytest.mark.parametrize("mode", MODES)
 GPU = pytest.mark.backends("sim", "gpu")
@@ -59,9 +61,9 @@ def test_a_group_streams_through_several_short_bags(backend, mode, bags, longest
 
 
 @GPU
-@pytest.mark.parametrize("features", [24, 25, 32, 33, 36, 37, 256, 257])
+@pytest.mark.parametrize("features", [23, 24, 32, 33, 36, 37, 256, 257])
 def test_features_on_either_side_of_an_upload_and_of_a_set(backend, features):
-    # 32 descriptors travel as arguments (24 of a step's), and 36 of the forward's fill a page.
+    # 32 descriptors travel as arguments (23 of a step's), and 36 of the forward's fill a page.
     # Each 256 slices share their blocks by work, which the long bags make uneven.
     lengths = [[40 * (feature % 7 == 3), 1, 0] * 3 for feature in range(features)]
     lookup = pooled([(9, 1 + 128 * (feature % 50 == 3)) for feature in range(features)], lengths)
@@ -77,6 +79,34 @@ def test_features_on_either_side_of_an_upload_and_of_a_set(backend, features):
 def test_either_side_of_a_sort_by_one_block(backend, ids, bags):
     lengths = torch.randint(bags, (ids,)).bincount(minlength=bags).tolist()
     check_exactly(backend, pooled([(700, 2)], [lengths], "mean", padding_idx=5))
+
+
+@GPU
+@pytest.mark.parametrize("ids", [1, 256, 257, 768, 769, 3840, 3841, 4096])
+@pytest.mark.parametrize("rows", [15, 16, 2**16 - 1, 2**16])
+def test_one_block_sorts_any_share_by_any_digits(backend, ids, rows):
+    # A thread takes 1, 3, 5 and so on to 17 ids. Padding has the largest key.
+    lookup = pooled([(rows, 1)], [in_bags(ids, 50)], padding_idx=1, sparse=True)
+    lookup.indices[-4:] = torch.tensor([1, 0, 1, rows - 1])[-ids:]
+    check_exactly(backend, lookup)
+
+
+@GPU
+@EACH_MODE
+@pytest.mark.parametrize("shape", [(4095, 1), (4097, 1), (585, 7), (587, 7), (17, 256), (17, 257)])
+def test_implied_lengths_give_what_their_offsets_do(backend, mode, shape):
+    bags = dense_emb.EmbeddingBag(9, 4, mode=mode, padding_idx=2, device=backend.device)
+    ids = torch.randint(9, shape).to(backend.device)
+    offsets = torch.arange(0, ids.numel(), shape[1], device=backend.device)
+    gradient = torch.randn(shape[0], 4).to(backend.device)
+    for weights in [None, torch.randn(shape).to(backend.device)][: 1 + (mode == "sum")]:
+        results = []
+        for inputs, view in ([ids, None], shape), ([ids.view(-1), offsets], -1):
+            own = [] if weights is None else [weights.view(view).requires_grad_()]
+            output = bags(*inputs, *own)
+            gradients = torch.autograd.grad(output, [bags.weight, *own], gradient)
+            results.append([output, *gradients])
+        assert all(map(same_bits, *results))
 
 
 @GPU_AT_ONE_WIDTH
@@ -124,6 +154,15 @@ def test_partial_sums_on_either_side_of_a_panel_of_columns(backend, mode, width)
     check_row_wise_step(backend, lookup)
 
 
+@GPU_AT_ONE_WIDTH
+def test_a_row_whose_first_panel_is_zeros(backend):
+    rule, lookup = steps.Rule.SPARSE_ADAM, pooled([(3, 4), (3, 10492)], [[3250] * 8, [20] * 8])
+    gradient = torch.zeros(8, 4 + 10492)
+    gradient[:, -1] = 1
+    tables = [steps.new_table(backend, rule, weight, trained=True) for weight in lookup.weights]
+    steps.check_step(rule, [steps.lookup_term(backend, lookup, gradient=gradient)], tables)
+
+
 @GPU
 @pytest.mark.parametrize(
     ("mode", "widths"), [("sum", [31, 33, 62, 66, 128, 132, 256, 260]), ("max", [33, 64, 66, 132])]
@@ -132,6 +171,56 @@ def test_updated_rows_on_either_side_of_one_tile(backend, mode, widths):
     # A variable batch of 4 bags keeps every feature as aligned as its width allows.
     shapes, lengths = [(20, width) for width in widths], [[3, 0, 150, 1]] * len(widths)
     check_row_wise_step(backend, pooled(shapes, lengths, mode, batch_sizes=[4] * len(widths)))
+
+
+def check_step_with_tiles_of_zeros(backend, rule, width, uses, **options):
+    """Row r has `uses[r]` ids, each a bag. Its gradient is zeros, but for one or two columns."""
+    rows, ids = len(uses), sum(uses)
+    lookup = with_uses(random_lookup([(rows, width), (3, 4)], [[1] * ids, [0] * ids]), uses)
+    pattern = torch.zeros(rows, width + 4)
+    columns = [[], [0], [width - 1], [width // 2], [0, width - 1], [255], [256]]
+    for row in range(rows):
+        pattern[row, columns[row % len(columns)]] = 1 + row % 3
+    terms = [steps.lookup_term(backend, lookup, gradient=pattern[lookup.indices])]
+    tables = [steps.new_table(backend, rule, w, trained=True, **options) for w in lookup.weights]
+    steps.check_step(rule, terms, tables)
+
+
+@GPU
+@pytest.mark.parametrize("rule", steps.RULES, ids=steps.RULE_NAMES)
+@pytest.mark.parametrize("width", [257, 516])
+@pytest.mark.parametrize("weight_decay", [0, 0.5])
+def test_tiles_of_zeros_in_a_wide_row(backend, rule, width, weight_decay):
+    # Runs lie inside chunks, end with them, and cross them.
+    uses = [1] * 7 + [121, 128, 130, 300, 100, 129, 140] + [2] * 7
+    check_step_with_tiles_of_zeros(backend, rule, width, uses, weight_decay=weight_decay)
+
+
+@GPU
+def test_adagrad_without_eps_divides_zero_by_zero_in_every_tile(backend):
+    rule, lookup = steps.Rule.ADAGRAD, random_lookup([(1, 600)], [[1]])
+    gradient = torch.eye(600)[300:301]
+    table = steps.new_table(backend, rule, lookup.weights[0], eps=0)
+    steps.step(rule, [steps.lookup_term(backend, lookup, gradient=gradient)], [table])
+    assert table.weight.isnan().cpu().equal(gradient == 0)
+
+
+@GPU
+@pytest.mark.parametrize("rule", steps.RULES, ids=steps.RULE_NAMES)
+@pytest.mark.parametrize("output_dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+def test_a_step_on_either_side_of_aligned_rows(backend, rule, dtype, output_dtype):
+    def misaligned(tensor):
+        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+    lookup = pooled([(9, 8), (5, 132)], [[70, 1, 0, 9]] * 2, dtype=dtype, output_dtype=output_dtype)
+    terms = [steps.lookup_term(backend, lookup)]
+    tables = [steps.new_table(backend, rule, weight, trained=True) for weight in lookup.weights]
+    odd_table, odd_state = steps.copies_of(tables), steps.copies_of(tables)
+    odd_table[1].weight = misaligned(odd_table[1].weight)
+    odd_state[0].state[-1:] = map(misaligned, odd_state[0].state[-1:])
+    for each in tables, odd_table, odd_state:
+        steps.check_step(rule, terms, each)
 
 
 @GPU_AT_ONE_WIDTH

@@ -18,17 +18,12 @@ DE_DEVICE Number combine_measures(GradientNorms::Order order, Number a, Number b
 
 // The destination of the rows. Many cards are slow with doubles, so a tile is brought into range
 // and measured in floats.
-struct MeasureRows {
+struct MeasureRows : PlainDestination {
   // As in an update, so that both see the same sums.
   static constexpr int most_columns(bool uses_max) { return uses_max ? 2 : 4; }
-  static constexpr bool kZeroesUnusedRows = false;
 
   GradientNorms::Order order;
   double* measures;  // by entry. One of each run holds its row's, and the others stay zeros
-
-  DE_DEVICE bool wants_table(int32_t) const { return true; }
-  DE_DEVICE void begin_table(int32_t) const {}
-  DE_DEVICE void prefetch_row(uint32_t, uint32_t) const {}
 
   template <int V>
   DE_DEVICE void finish_row(const KeyedTable&, const RowPart& part, float (&gradient)[V]) const {
@@ -117,7 +112,8 @@ void launch_gradient_norms(const Lookup& lookup, const GradientSources& sources,
   }
   double* const measures = context.workspace<double>(sources.sorted.count);
   fill_zero(measures, sources.sorted.count * sizeof(double), context.stream);
-  RunSummer<MeasureRows>(lookup, sources, context).send_rows_to({norms.order, measures});
+  const RunSummer summer(lookup, sources, MeasureRows::most_columns(lookup.max_indices), context);
+  summer.send_rows_to(MeasureRows{{}, norms.order, measures});
   const auto parts = static_cast<int32_t>(std::min({ceil_div(sources.sorted.count, kEntriesPerPart),
                                                     kMostParts, ceil_div(kMostBlocks, tables)}));
   double* const totals = context.workspace<double>(int64_t{tables} * parts);

@@ -49,6 +49,12 @@ std::vector<KeyedSlice> keyed_slices(const Lookup& lookup, const std::vector<Key
   return slices;
 }
 
+std::vector<TableToUpdate> tables_to_update(const Lookup& lookup, const OptimizerStep* step) {
+  std::vector<TableToUpdate> tables(step ? lookup.tables.size() : 0);
+  for (size_t t = 0; t < tables.size(); ++t) tables[t] = {lookup.tables[t], step->tables[t]};
+  return tables;
+}
+
 }  // namespace
 
 void launch_table_gradient(const Lookup& lookup, const GradientDestination& destination,
@@ -65,11 +71,11 @@ void launch_table_gradient(const Lookup& lookup, const GradientDestination& dest
   if (step) allow_for_updates(tables, lookup);
   const bool is_dense = std::holds_alternative<DenseGradient>(destination);
   const int64_t zero_blocks = is_dense ? assign_zero_blocks(tables, lookup.table_dtype) : 0;
-  const auto [tables_on_device, slices, keyed] =
-      send_descriptors(context, tables, lookup.slices, keyed_slices(lookup, tables));
+  const auto [tables_on_device, slices, keyed, updated] = send_descriptors(
+      context, tables, lookup.slices, keyed_slices(lookup, tables), tables_to_update(lookup, step));
   GradientSources sources = {tables_on_device, slices, {}};
   if (has_ids) sources.sorted = sort_ids(lookup, keyed, tables.back().end_key(), context);
-  if (step) return launch_update_rows(lookup, tables, sources, *step, context);
+  if (step) return launch_update_rows(lookup, tables, updated, sources, *step, context);
   if (const auto* norms = std::get_if<GradientNorms>(&destination)) {
     return launch_gradient_norms(lookup, sources, *norms, context);
   }

@@ -57,6 +57,11 @@ SortedIds sort_ids(const Lookup& lookup, const Descriptors<KeyedSlice>& slices, 
 void keep_used_rows(std::vector<KeyedTable>& tables, const Descriptors<KeyedTable>& on_device,
                     SortedIds& sorted, const SparseGradient& sparse, Context& context);
 
+struct TableToUpdate {
+  Table table;
+  TableUpdate update;
+};
+
 struct GradientSources {
   Descriptors<KeyedTable> tables;
   Descriptors<Slice> slices;
@@ -69,8 +74,8 @@ void launch_store_rows(const Lookup& lookup, const GradientSources& sources, int
 
 // `tables` are those that `sources` has on the device.
 void launch_update_rows(const Lookup& lookup, const std::vector<KeyedTable>& tables,
-                        const GradientSources& sources, const OptimizerStep& step,
-                        Context& context);
+                        const Descriptors<TableToUpdate>& updated, const GradientSources& sources,
+                        const OptimizerStep& step, Context& context);
 
 void launch_gradient_norms(const Lookup& lookup, const GradientSources& sources,
                            const GradientNorms& norms, Context& context);

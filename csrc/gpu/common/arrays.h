@@ -19,6 +19,9 @@ DE_DEVICE int64_t read(const IndexArray& array, uint32_t i) {
   return load(reinterpret_cast<const int32_t*>(address));
 }
 
+// As for 2-D and unpooled ids: there are no offsets, and every bag has `implied_length` ids.
+constexpr bool lengths_are_implied(const Bags& bags) { return bags.is_implied(0); }
+
 DE_DEVICE int64_t read_offset(const Bags& bags, uint32_t entry) {
   return bags.is_implied(entry) ? bags.implied_offset(entry) : read(bags.offsets, entry);
 }

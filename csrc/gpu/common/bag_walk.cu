@@ -28,7 +28,8 @@ LongBags allocate_long_bags(const Lookup& lookup, Context& context) {
   const int64_t ids = lookup.bags.id_count;
   const bool is_small =
       ids <= std::min(kMostIdsInSmallCall, kMostMeanLengthInSmallCall * lookup.bags.count);
-  if (ids <= threshold || is_small) return {UINT32_MAX, 0, nullptr, nullptr};
+  const int64_t longest = lengths_are_implied(lookup.bags) ? lookup.bags.implied_length : ids;
+  if (longest <= threshold || is_small) return {UINT32_MAX, 0, nullptr, nullptr};
   // A bag may end in a short piece.
   const auto capacity =
       static_cast<int32_t>(ids / threshold + ids / threshold / LongBags::kThresholdsPerPiece + 1);

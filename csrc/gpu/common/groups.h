@@ -65,15 +65,15 @@ DE_DEVICE float shuffle_float(Lanes lanes, float value, int lane) {
   return same_bits<float>(shuffle_in(lanes, same_bits<uint32_t>(value), lane));
 }
 
-// Those lanes alone call it, and the first of them gets the result.
+// Those lanes alone call it, and the first of them gets the result. It has no branch, after each of
+// which NVIDIA's cards would check the lanes anew.
 template <class Combine>
 DE_DEVICE float combine_lanes(Lanes lanes, float value, const Combine& combine) {
-  const int lane = own_lane();
-  DE_NO_UNROLL
-  for (int distance = 1; distance < lanes.count; distance *= 2) {
-    const bool exists = lane + distance < lanes.first + lanes.count;
-    const float later = shuffle_float(lanes, value, exists ? lane + distance : lane);
-    if (exists) value = combine(value, later);
+  const int lanes_after = lanes.first + lanes.count - 1 - own_lane();
+  DE_UNROLL
+  for (int distance = 1; distance < warp_width(); distance *= 2) {
+    const uint32_t later = shuffle_down_in(lanes, same_bits<uint32_t>(value), distance);
+    if (distance <= lanes_after) value = combine(value, same_bits<float>(later));
   }
   return value;
 }

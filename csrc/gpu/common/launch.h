@@ -33,7 +33,7 @@ void launch(const Kernel& kernel, int64_t blocks, Context& context) {
 
 template <class Kernel>
 void launch_one_block(const Kernel& kernel, Context& context) {
-  launch_grid(Grid<Kernel, 1>{kernel, 0}, 1, context.stream);
+  launch_grid(Grid<Kernel, kBoundOfLoneBlock>{kernel, 0}, 1, context.stream);
 }
 
 constexpr int64_t blocks_for(int64_t threads) { return ceil_div(threads, kBlockSize); }

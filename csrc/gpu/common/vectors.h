@@ -63,11 +63,11 @@ DE_DEVICE float element(const Vector<kBytes>& vector, int v) {
 
 // An odd width misaligns the features after it in the output. They keep their wide loads of table
 // rows, and only their accesses to the output go element by element.
-template <class Element, int V>
+template <class Element, bool kIsAligned = false, int V>
 DE_DEVICE void store_elements(char* address, const uint32_t (&elements)[V]) {
   constexpr int kBytes = smaller<int>(V * sizeof(Element), kMaxVectorBytes);
   constexpr int kPerVector = kBytes / sizeof(Element), kPerWord = 4 / sizeof(Element);
-  if (V == 1 || reinterpret_cast<uintptr_t>(address) % kBytes == 0) {
+  if (kIsAligned || V == 1 || reinterpret_cast<uintptr_t>(address) % kBytes == 0) {
     DE_UNROLL
     for (int first = 0; first < V; first += kPerVector) {
       Vector<kBytes> vector = {};
@@ -85,11 +85,11 @@ DE_DEVICE void store_elements(char* address, const uint32_t (&elements)[V]) {
   }
 }
 
-template <class Element, int V>
+template <class Element, bool kIsAligned, int V>
 DE_DEVICE void load_elements(const char* address, uint32_t (&elements)[V]) {
   constexpr int kBytes = smaller<int>(V * sizeof(Element), kMaxVectorBytes);
   constexpr int kPerVector = kBytes / sizeof(Element), kPerWord = 4 / sizeof(Element);
-  if (V == 1 || reinterpret_cast<uintptr_t>(address) % kBytes == 0) {
+  if (kIsAligned || V == 1 || reinterpret_cast<uintptr_t>(address) % kBytes == 0) {
     DE_UNROLL
     for (int first = 0; first < V; first += kPerVector) {
       const auto vector =
@@ -106,13 +106,13 @@ DE_DEVICE void load_elements(const char* address, uint32_t (&elements)[V]) {
   }
 }
 
-// Rounds `values` to `dtype`, and stores them at any address.
-template <int V>
+// Rounds `values` to `dtype`, and stores them at any address, unless it is known to be aligned.
+template <bool kIsAligned = false, int V>
 DE_DEVICE void store_values(char* address, DType dtype, const float (&values)[V]) {
   uint32_t elements[V];
   DE_UNROLL
   for (int v = 0; v < V; ++v) elements[v] = same_bits<uint32_t>(values[v]);
-  if (dtype == DType::kFloat32) return store_elements<uint32_t>(address, elements);
+  if (dtype == DType::kFloat32) return store_elements<uint32_t, kIsAligned>(address, elements);
   if (dtype == DType::kFloat16) {
     DE_UNROLL
     for (int v = 0; v < V; ++v) elements[v] = to_float16(values[v]);
@@ -120,19 +120,19 @@ DE_DEVICE void store_values(char* address, DType dtype, const float (&values)[V]
     DE_UNROLL
     for (int v = 0; v < V; ++v) elements[v] = to_bfloat16(values[v]);
   }
-  store_elements<uint16_t>(address, elements);
+  store_elements<uint16_t, kIsAligned>(address, elements);
 }
 
-template <int V>
+template <bool kIsAligned = false, int V>
 DE_DEVICE void load_values(const char* address, DType dtype, float (&values)[V]) {
   uint32_t elements[V];
   if (dtype == DType::kFloat32) {
-    load_elements<uint32_t>(address, elements);
+    load_elements<uint32_t, kIsAligned>(address, elements);
     DE_UNROLL
     for (int v = 0; v < V; ++v) values[v] = same_bits<float>(elements[v]);
     return;
   }
-  load_elements<uint16_t>(address, elements);
+  load_elements<uint16_t, kIsAligned>(address, elements);
   if (dtype == DType::kFloat16) {
     DE_UNROLL
     for (int v = 0; v < V; ++v) values[v] = from_float16(elements[v]);

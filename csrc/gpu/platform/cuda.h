@@ -11,6 +11,8 @@
 
 namespace dense_emb::gpu {
 
+constexpr int kBoundOfLoneBlock = 4;
+
 DE_DEVICE constexpr int warp_width() { return 32; }
 
 DE_DEVICE void sync_warp() { __syncwarp(); }
@@ -24,6 +26,9 @@ DE_DEVICE uint32_t mask_of(Lanes lanes) { return 0xffffffffu >> (32 - lanes.coun
 DE_DEVICE bool any_in(Lanes lanes, bool flag) { return __any_sync(mask_of(lanes), flag); }
 DE_DEVICE uint32_t shuffle_in(Lanes lanes, uint32_t value, int lane) {
   return __shfl_sync(mask_of(lanes), value, lane);
+}
+DE_DEVICE uint32_t shuffle_down_in(Lanes lanes, uint32_t value, int distance) {
+  return __shfl_down_sync(mask_of(lanes), value, distance);
 }
 
 // A pointer read from a descriptor could be to any memory, which would cost a generic access.
@@ -65,6 +70,8 @@ DE_DEVICE uint32_t not_hoisted(uint32_t word) {
   asm volatile("" : "+r"(word));
   return word;
 }
+
+DE_DEVICE void hold_loads_in_place() {}  // nvcc does so unasked
 
 DE_DEVICE uint32_t low_bits(uint32_t word, uint32_t count) {
   asm("szext.clamp.u32 %0, %0, %1;" : "+r"(word) : "r"(count));

@@ -11,6 +11,8 @@
 
 namespace dense_emb::gpu {
 
+constexpr int kBoundOfLoneBlock = 1;  // the sort's shared memory leaves room for no more
+
 // For device code only: one library serves cards of both widths.
 DE_DEVICE constexpr int warp_width() {
 #if defined(__GFX8__) || defined(__GFX9__)
@@ -37,6 +39,9 @@ DE_DEVICE bool any_in(Lanes lanes, bool flag) {
   return __ballot(flag) >> lanes.first << (64 - lanes.count) != 0;
 }
 DE_DEVICE uint32_t shuffle_in(Lanes, uint32_t value, int lane) { return shuffle(value, lane); }
+DE_DEVICE uint32_t shuffle_down_in(Lanes, uint32_t value, int distance) {
+  return shuffle(value, thread_index() % warp_width() + distance);
+}
 
 // A pointer read from a descriptor could be to any memory, which would cost a flat access.
 template <class T>
@@ -65,6 +70,10 @@ DE_DEVICE uint32_t low_bits(uint32_t word, uint32_t count) {
   return word & ~(~uint64_t{0} << count);
 }
 DE_DEVICE uint32_t not_hoisted(uint32_t word) { return word; }
+DE_DEVICE void hold_loads_in_place() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_sched_barrier(0);
+}
 DE_DEVICE float byte_to_float(uint32_t word, int byte) { return word >> 8 * byte & 0xff; }
 DE_DEVICE float rough_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 DE_DEVICE float from_float16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }

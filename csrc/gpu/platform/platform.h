@@ -8,6 +8,7 @@
 //   sync_warp()                            the same for a warp
 //   any_in_warp(flag), shuffle(value, lane)  reached by every lane of the warp
 //   any_in(lanes, flag), shuffle_in(lanes, value, lane)  reached by those lanes alone
+//   shuffle_down_in(lanes, value, distance)  likewise; undefined where it passes their last
 //   shared<T>()                            the block's uninitialised T
 //   load, store, prefetch                  global memory
 //   store_streaming                        a Vector that nothing will read soon
@@ -16,7 +17,9 @@
 //   byte_to_float(word, which byte)
 //   leading_zeros(word), count_ones(word), low_bits(word, count up to 32)
 //   not_hoisted(word)                      the same word; work on it stays inside its loop
-// and for launchers, launch_grid(kernel, blocks, stream).
+//   hold_loads_in_place()                  asks the compiler to move nothing across it
+// and for launchers, launch_grid(kernel, blocks, stream) and kBoundOfLoneBlock: the resident blocks
+// to ask for in a launch of one.
 #pragma once
 
 #include <cstdint>

@@ -55,6 +55,8 @@ void check_access(const T* address, Access access) {
 
 }  // namespace sim
 
+constexpr int kBoundOfLoneBlock = 1;
+
 inline int thread_index() { return sim::state.thread; }
 inline int block_index() { return sim::state.block; }
 inline int warp_width() { return sim::state.settings.warp_width; }
@@ -74,6 +76,15 @@ inline bool any_in(Lanes lanes, bool flag, int line = __builtin_LINE()) {
 }
 inline uint32_t shuffle_in(Lanes lanes, uint32_t value, int lane, int line = __builtin_LINE()) {
   return sim::exchange_in_lanes(lanes, value, lane, line);
+}
+inline uint32_t shuffle_down_in(Lanes lanes, uint32_t value, int distance,
+                                int line = __builtin_LINE()) {
+  constexpr uint32_t kUndefined = UINT32_MAX;
+  if (distance >= lanes.count) return kUndefined;
+  const int own = thread_index() % warp_width();
+  const bool exists = own + distance < lanes.first + lanes.count;
+  const uint32_t later = shuffle_in(lanes, value, exists ? own + distance : own, line);
+  return exists ? later : kUndefined;
 }
 inline bool any_in_warp(bool flag, int line = __builtin_LINE()) {
   return any_in({0, warp_width()}, flag, line);
@@ -131,6 +142,7 @@ inline float rough_reciprocal(float value) {
 }
 inline uint32_t low_bits(uint32_t word, uint32_t count) { return word & ~(~uint64_t{0} << count); }
 inline uint32_t not_hoisted(uint32_t word) { return word; }
+inline void hold_loads_in_place() {}
 inline float byte_to_float(uint32_t word, int byte) { return word >> 8 * byte & 0xff; }
 inline float from_float16(uint16_t bits) { return widen_float16<float>(uint32_t{bits}); }
 inline uint16_t to_float16(float value) { return round_to_float16<uint32_t>(value); }
