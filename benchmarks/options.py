@@ -59,6 +59,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "ranks": dict(type=int, default=2, help="processes of one thread each"),
     "sharding": dict(choices=["table_wise", "row_wise"], default="table_wise"),
     "fused": several("sgd", "adagrad", "rowwise", default=["rowwise"], help="default: rowwise"),
+    "steps": several(
+        "sgd", "adagrad", "rowwise", "adam", default=[], help="also count whole steps"
+    ),
     "warp-width": dict(type=int, choices=(32, 64), default=32),
     "elements": dict(type=positive, default=1.5e8, help="halve a workload until it has this few"),
     "tables": dict(
@@ -121,7 +124,7 @@ COMMANDS = {
     ),
     "gpu-counts": Command(
         "what the GPU kernels do, counted in the simulator",
-        "json warp-width elements",
+        "json warp-width elements steps",
         {"standard": sets.counted},
     ),
 }

@@ -194,4 +194,5 @@ def columns(gpu: bool) -> list[Workload]:
 
 def counted(gpu: bool) -> list[Workload]:
     """At their GPU sizes, wherever they are counted."""
-    return standard(True) + [each for each in other(True) if each.name in ("longbag", "threerows")]
+    extreme = [each for each in other(True) if each.name in ("longbag", "threerows")]
+    return standard(True) + extreme + h100(True)

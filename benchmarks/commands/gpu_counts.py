@@ -12,11 +12,13 @@ import torch
 import dense_emb
 
 from .. import private
-from ..floor import least_traffic
+from ..contenders import DenseEmb
+from ..floor import least_traffic, least_update_traffic
 from ..harness import Run
 from ..inputs import join_inputs, join_outputs, make_batches, make_weights, split_tables
 from ..report import Row
 from ..workloads import Workload
+from .step import RULES
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,26 @@ def count(workload: Workload, warp_width: int) -> dict[str, Counts]:
     return {"forward": forward, "backward": Counts.of(events, least["backward"] - least["forward"])}
 
 
+def count_step(workload: Workload, rule: str, warp_width: int) -> Counts:
+    """For the forward, the backward and the optimizer's step together."""
+    cpu = torch.device("cpu")
+    (batch,) = make_batches(workload, cpu, 1)
+    ours = DenseEmb(workload, make_weights(workload, cpu))
+    optimizer, call = RULES[rule].ours(ours.parameters), ours.prepare(batch)
+    least = least_update_traffic(workload, batch, RULES[rule].state_bytes).total
+    with private.counting(warp_width) as take_events:
+        torch.autograd.backward(ours.forward(call), call.output_gradients)
+        optimizer.step()
+        return Counts.of(take_events(), least)
+
+
 def measure(run: Run, workload: Workload) -> Iterator[Row]:
     if not private.has_simulator():
         raise SystemExit("The simulator was not built. Reinstall with DENSE_EMB_BUILD=cpu,sim")
     divisor = divisor_to_fit(workload, run.options.elements)
-    for phase, counts in count(workload.scaled(1 / divisor), run.options.warp_width).items():
-        yield Row(phase.capitalize(), workload.name, {"Divided by": divisor} | counts.figures())
+    scaled, warp_width = workload.scaled(1 / divisor), run.options.warp_width
+    tables = {phase.capitalize(): counts for phase, counts in count(scaled, warp_width).items()}
+    for rule in run.options.steps:
+        tables[f"{RULES[rule].title} step"] = count_step(scaled, rule, warp_width)
+    for title, counts in tables.items():
+        yield Row(title, workload.name, {"Divided by": divisor} | counts.figures())

@@ -104,9 +104,25 @@ def test_a_loop_that_cannot_be_found_fails_its_gate():
     assert "inf instructions" in broken_gates("sm_90", [kernel])
 
 
+def test_an_update_may_not_grow_past_its_gate():
+    def complaints(extra_instructions):
+        loop = machine_code.OTHER_LOOPS["a row of SGD"]
+        row = [NVIDIA_LOADS[0], *["NOP"] * extra_instructions, "STG.E.EF.128 [R2.64], R20"]
+        # The window's loads, a loop over its rows, and a way past them that updates nothing.
+        code = [*NVIDIA_LOADS, "@P0 BRA 0x0", *row, "@P1 BRA 0x50", "BRA 0x0"]
+        listing = "".join(f"  /*{16 * n:04x}*/  {line} ;\n" for n, line in enumerate(code))
+        _, (kernel,) = nvidia()
+        kernel.name, kernel.code = loop.kernel, machine_code.parse_nvidia(listing, 128)
+        return broken_gates("sm_90", [kernel])
+
+    assert not complaints(100)
+    assert "a row of SGD takes 124.5 instructions" in complaints(120)
+
+
 def test_the_gates_miss_kernels_that_are_gone():
     assert "found no kernels" in broken_gates("sm_90", machine_code.read_nvidia(""))
     assert "found no DotRows" in broken_gates(*nvidia(), complete=True)
+    assert "found no SortFewIds" in broken_gates(*nvidia(), complete=True)
 
 
 @pytest.fixture
