@@ -132,7 +132,7 @@ void RowTasks::allocate_scratch() {
   arrays_ = {context_.workspace<uint32_t>(entries), context_.workspace<int32_t>(entries),
              context_.workspace<uint64_t>(entries), context_.workspace<uint32_t>(entries),
              context_.workspace<uint32_t>(entries), context_.workspace<int32_t>(entries),
-             context_.workspace<int32_t>(entries),  context_.workspace<int32_t>(entries)};
+             context_.workspace<int32_t>(entries),  nullptr};
   piece_sums_.resize(crowded_.size());
   for (int64_t leader = 0, room = kMostPieceBytes / sizeof(float);
        leader < static_cast<int64_t>(crowded_.size()); ++leader) {
@@ -149,12 +149,14 @@ void RowTasks::allocate_scratch() {
   buffers_ = reinterpret_cast<float*>(bytes + -reinterpret_cast<uintptr_t>(bytes) % kCacheLine);
 }
 
+// The grouped payloads take the place of the bitmap, once that has served. So an id takes 32 bytes
+// here, and at most 12 in IdBuckets.
 GroupingArrays RowTasks::arrays_of(int64_t leader) const {
   const int64_t first = first_entries_[leader];
   return {arrays_.id_rows + first, arrays_.payloads + first,
           arrays_.bitmap + first,  arrays_.slots + first,
           arrays_.rows + first,    arrays_.cursors + first,
-          arrays_.ends + first,    arrays_.grouped_payloads + first};
+          arrays_.ends + first,    reinterpret_cast<int32_t*>(arrays_.bitmap + first)};
 }
 
 // `body` gets the leader whose arrays it may use.
