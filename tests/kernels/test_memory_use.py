@@ -57,7 +57,7 @@ def even_lookup(rows, width, bags, length, **options):
 
 @pytest.mark.parametrize(
     ("rows", "width", "bags", "length"),
-    # The first two have enough ids for the CPU to sort them, which is what takes memory.
+    # The first two have enough ids for the CPU to group them, which is what takes memory.
     [(3, 1, 35_000, 1), (5000, 16, 2000, 20), (3, 512, 1, 4000), (3, 4, 20_000, 0)],
     ids=["one-id-bags", "ordinary", "one-wide-long-bag", "empty-bags"],
 )
@@ -69,6 +69,15 @@ def test_more_work_costs_at_most_48_bytes_an_id_and_16_a_bag(backend, rows, widt
     # Wide rows may spend the fixed 32 MiB on partial sums; narrow ones have no such excuse.
     if width <= 16:
         assert costs[1] - costs[0] <= allowance(large) - allowance(small)
+
+
+@pytest.mark.backends("cpu-baseline")
+@pytest.mark.parametrize("threads", [64, 256])
+def test_the_bound_holds_on_many_threads(backend, set_threads, threads):
+    # Each thread has slots for narrow rows: 256 KiB of them, or its share of 16 MiB.
+    lookup = random_lookup([(8, 32)] * 300, [[2100]] * 300, sparse=True)
+    set_threads(threads)
+    assert cost_of_a_step(backend, lookup) <= allowance(lookup) + (32 << 20)
 
 
 @pytest.mark.large

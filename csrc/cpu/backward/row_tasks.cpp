@@ -85,8 +85,7 @@ RowTasks::RowTasks(const Lookup& lookup, const int32_t* offsets, Use use, Contex
     const int64_t rows = std::max(rows_at_once(table.width), 2);
     buffer_floats_ = std::max(buffer_floats_, rows * buffer_stride(table.width));
     if (table.width <= kWidestInSlots) {
-      const int64_t slots = std::min<int64_t>(bucket.id_count, bucket.end_row - bucket.first_row);
-      slot_floats = std::max(slot_floats, slots * slot_stride(table.width));
+      slot_floats = std::max(slot_floats, bucket.id_count * slot_stride(table.width));
     }
   }
   if (buckets().empty()) return;
