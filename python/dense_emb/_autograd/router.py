@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.jit import is_scripting
 
 from dense_emb._autograd import functions
+from dense_emb._autograd.distribution import distribution_of
 from dense_emb._autograd.tied_tables import merge_tied_tables
-from dense_emb._autograd.under_ddp import check_sparse_gradients
+from dense_emb._autograd.under_ddp import check_sparse_gradients, warn_of_dense_tables
 from dense_emb._core.arguments import as_flag, require_tensor
 from dense_emb._core.dtypes import KERNEL_DTYPES, sum_dtype
 from dense_emb._core.layout import Layout
@@ -89,6 +90,8 @@ def lookup(
             *(feature_names, bool(scale_grad_by_freq), gradient_padding, bits),
             which_are_lazy(weights) if may_defer else None,
         )
+        if may_defer:
+            warn_of_dense_tables(weights)
         if fast_path.can_use_fast_path(table_dtype, (*inputs, *weights)):
             options = _kept_options(weights[0] if module is None else module, fields)
             output = functions.fast_pool(options, inputs, weights)
@@ -117,6 +120,9 @@ def _kept_options(holder: Any, fields: tuple[Any, ...]) -> LookupOptions:
 
 def _watched_pool(options: LookupOptions, inputs: Inputs, weights: list[Tensor]) -> Tensor:
     """Through the released schemas: for a tracer, a mode or a subclass, or without kernels."""
+    for weight in weights:
+        if type(weight).__name__ == "DTensor" and (distribution := distribution_of(weight)):
+            return distribution.lookup(options, inputs, weights)
     is_compiling = torch.compiler.is_compiling()
     if not is_compiling and torch.jit.is_tracing():
         raise NotImplementedError(

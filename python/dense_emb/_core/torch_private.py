@@ -315,6 +315,31 @@ def running_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
+def will_accumulate(accumulator: Any) -> bool | None:
+    """Whether the running backward adds to this leaf's `.grad`. None under `autograd.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def remove_module_hooks(module: Any, hook: Callable[..., Any]) -> None:
+    """Of those that run before its forward."""
+    for key in [key for key, given in module._forward_pre_hooks.items() if given is hook]:
+        del module._forward_pre_hooks[key]
+
+
+def have_ddp_ignore(module: Any, names: list[str]) -> None:
+    """DDP spells the module's own parameters with a dot too, and a compiled one's with a prefix."""
+    spellings = [prefix + name for name in names for prefix in ("", ".", "_orig_mod.")]
+    earlier = getattr(module, "_ddp_params_and_buffers_to_ignore", [])
+    module._ddp_params_and_buffers_to_ignore = [*earlier, *spellings]
+
+
 def running_ddp() -> Any:
     """The `DistributedDataParallel` whose forward is running, or None."""
     return getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None)

@@ -10,7 +10,7 @@ is refused.
 import copy
 import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,8 +38,7 @@ class _Record:
     """Of a backward that is being accumulated."""
 
     def __init__(self, backward: Backward) -> None:
-        tensors = [tensor for tensor in backward.tensors() if tensor is not None]
-        self.nbytes = _BACKWARD_BYTES + sum([t.untyped_storage().nbytes() for t in tensors])
+        self.nbytes = _BACKWARD_BYTES + backward.held_bytes()
         self.holders: dict[weakref.ref[Any], int] = {}  # sums that begin with it, and their sizes
 
 
@@ -93,6 +92,16 @@ class DeferredSum:
         other = copy.copy(self)
         other.terms = terms
         return other
+
+    def take(self, is_taken: Callable[[Backward], bool]) -> "DeferredSum":
+        """Removes these terms, and returns them with their scales."""
+        taken = _times(tuple([term for term in self.terms if is_taken(term[0])]), self.scale)
+        self.terms, self.held_bytes = tuple([t for t in self.terms if not is_taken(t[0])]), 0
+        return DeferredSum(taken)
+
+    def extend(self, terms: tuple[Term, ...]) -> None:
+        """`add`, without ever becoming dense."""
+        self.terms, self.scale, self.held_bytes = _times(self.terms, self.scale) + terms, None, 0
 
     def zero(self, like: Tensor) -> None:
         if capture := streams.current_capture(like):

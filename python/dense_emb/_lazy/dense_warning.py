@@ -10,7 +10,7 @@ from torch import Tensor
 from dense_emb._core import torch_private
 from dense_emb._lazy.marks import is_marked_lazy
 
-_MANY_ELEMENTS = 1 << 22  # in all of an optimizer's tables
+MANY_ELEMENTS = 1 << 22  # in all of an optimizer's tables
 
 # What a user wrote, by the name of its autograd node.
 _USES = {
@@ -36,7 +36,7 @@ class DenseWatch:
     def warn(self, dense_gradients: Iterable[Tensor]) -> None:
         """At a step, with the gradients that were meant to be lazy."""
         sizes = [gradient.numel() for gradient in dense_gradients if gradient.shape in self.shapes]
-        if sum(sizes) >= _MANY_ELEMENTS and self in _watches:
+        if sum(sizes) >= MANY_ELEMENTS and self in _watches:
             _watches.discard(self)
             warnings.warn(
                 f"the lazy gradient of {len(sizes)} table(s), with {sum(sizes):,} elements in all, "
@@ -52,6 +52,11 @@ class DenseWatch:
 _watches: weakref.WeakSet[DenseWatch] = weakref.WeakSet()
 
 
+def silence() -> None:
+    """The user has been told in another way."""
+    _watches.clear()
+
+
 def note(gradient: Tensor, cause: object) -> None:
     shape = tuple(gradient.shape)
     if not all([type(size) is int for size in shape]):  # the compiler's symbols
@@ -59,13 +64,15 @@ def note(gradient: Tensor, cause: object) -> None:
     for watch in list(_watches):
         watch.shapes.add(shape)
         before, watch.elements = watch.elements, watch.elements + gradient.numel()
-        if before < _MANY_ELEMENTS <= watch.elements:  # only now, since it walks the whole graph
+        if before < MANY_ELEMENTS <= watch.elements:  # only now, since it walks the whole graph
             watch.cause = _other_uses_of_tables() or _describe(cause)
 
 
 def _describe(cause: object) -> str:
     if torch_private.running_backward() >= 0:
-        return f"a hook in the backward, such as DDP's, which ran {cause}"
+        return (
+            f"a hook that ran {cause}. If it is DDP's, see dense_emb.distributed.distribute_tables"
+        )
     return f"{cause} on .grad"
 
 

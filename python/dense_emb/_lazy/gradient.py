@@ -84,6 +84,12 @@ def lazy_gradients(backward: Backward, weights: Sequence[int]) -> list[Tensor]:
     return gradients
 
 
+def new_gradient(table: Tensor, deferred: DeferredSum) -> Any:
+    gradient = LazyGradient.empty(table.shape, table.stride(), table.dtype, table.device)
+    gradient.deferred, gradient.is_new = deferred, False
+    return gradient
+
+
 def is_lazy(value: Any) -> bool:
     """Whether it still has its terms."""
     if type(value) is not LazyGradient:

@@ -23,6 +23,7 @@ _COPIES = (
     torch_private.aten("_to_copy"),
 )
 _EACH_NORM = torch_private.aten("_foreach_norm.Scalar")
+NORMS = _EACH_NORM, aten.linalg_vector_norm.default
 _FLATTENINGS = aten.view.default, torch_private.aten("_unsafe_view")
 
 
@@ -77,14 +78,14 @@ def keep_gradient_sharded(shard: Tensor, group: Any) -> None:
 def local_part(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [local_part(item) for item in value]
-    return value.local if type(value) is ShardGradient else value
+    return value.local if isinstance(value, ShardGradient) else value
 
 
 @torch_private.never_compiled
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op is _EACH_NORM:
         return _whole_norms(*args, **kwargs)
-    if op is aten.linalg_vector_norm.default and type(args[0]) is ShardGradient:
+    if op is aten.linalg_vector_norm.default and isinstance(args[0], ShardGradient):
         norm = _vector_norm(*args, **kwargs)
         if norm is not None:
             return norm
@@ -105,7 +106,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _by_group(gradients: list[Any]) -> dict[Any, list[int]]:
     numbers: dict[Any, list[int]] = {}
     for number, gradient in enumerate(gradients):
-        if type(gradient) is ShardGradient:
+        if isinstance(gradient, ShardGradient):
             numbers.setdefault(gradient.group, []).append(number)
     return numbers
 

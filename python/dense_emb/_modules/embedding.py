@@ -14,7 +14,12 @@ from dense_emb._autograd.router import lookup
 from dense_emb._core.arguments import one_table_layout, padding_row, require_tensor
 from dense_emb._core.dtypes import FLOAT_DTYPES
 from dense_emb._core.torch_private import is_exporting, parameter_of, view_as_new_tensor
-from dense_emb._modules.embedding_bag import jagged_parts, shrink_rows, to_torchs_class
+from dense_emb._modules.embedding_bag import (
+    jagged_parts,
+    reset_one_table,
+    shrink_rows,
+    to_torchs_class,
+)
 from dense_emb._modules.exact_class import notice_attribute, notice_tracer
 from dense_emb._modules.registry import CONVERT_UNPOOLED, TO_TORCH, Change, LeftAlone, to_class
 from dense_emb._ops.inputs import Inputs, check_readable
@@ -45,6 +50,10 @@ class Embedding(nn.Embedding, CheckedLoading):
             self.scale_grad_by_freq,
             self.sparse,
         )
+
+    def reset_parameters(self) -> None:
+        """As in torch, and right for a distributed table too."""
+        reset_one_table(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         notice_attribute(self, name)
@@ -103,6 +112,8 @@ def embedding(
 
     # A recorded lookup has one padding id for both directions, and gives zeros for it.
     patches_padding = padding >= 0 and (is_scripting() or torch.compiler.is_compiling())
+    if not is_scripting():
+        patches_padding = patches_padding and not is_dtensor(weight)  # which is not recorded
     if patches_padding:
         layout = one_table_layout(shape, "sum", padding)
     rows = lookup(

@@ -17,6 +17,7 @@ from dense_emb._modules.exact_class import notice_attribute, notice_tracer
 from dense_emb._modules.registry import CONVERT, TO_TORCH, Change, LeftAlone, kind_of, to_class
 from dense_emb._ops.inputs import Inputs, check_readable
 from dense_emb._tables.loading import CheckedLoading
+from dense_emb._tables.rows import TableRows
 
 # torch.fx takes torch's module whole. It cannot trace branches on shapes, so it takes ours whole.
 torch.fx.wrap("embedding_bag")
@@ -52,6 +53,10 @@ class EmbeddingBag(nn.EmbeddingBag, CheckedLoading):
             self.include_last_offset,
             self.padding_idx,
         )
+
+    def reset_parameters(self) -> None:
+        """As in torch, and right for a distributed table too."""
+        reset_one_table(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         notice_attribute(self, name)
@@ -203,6 +208,12 @@ def shrink_rows(table: Tensor, ids: Tensor, max_norm: float, norm_type: float) -
     too_long = (norms > max_norm) & (held == ids).all()
     scales = torch.where(too_long, max_norm / (norms + 1e-7), 1.0)  # torch's margin
     table[held] = rows.mul_(scales).to(table.dtype)
+
+
+def reset_one_table(module: Any) -> None:
+    TableRows(module.weight).reset(1)
+    if module.padding_idx is not None:
+        TableRows(module.weight).zero_row(module.padding_idx)
 
 
 def to_torchs_class(module: Any) -> Change:

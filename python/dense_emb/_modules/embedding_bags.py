@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dense_emb._autograd.distribution import distribution_of
 from dense_emb._autograd.router import lookup
 from dense_emb._core.arguments import as_int, padding_row, table_shapes
 from dense_emb._core.dtypes import check_float_dtype
@@ -60,7 +61,7 @@ class EmbeddingBags(NamedTables):
     def reset_parameters(self) -> None:
         """Draws the tables from N(0, init_std²), and zeroes their padding rows.
 
-        With sharded tables, every rank must call it.
+        With distributed tables, every rank must call it.
         """
         for table, weight in zip(self._tables.values(), self.weights.values(), strict=True):
             TableRows(weight).reset(table.init_std)
@@ -74,7 +75,8 @@ class EmbeddingBags(NamedTables):
         names, dtype, sparse = self._feature_names, self.output_dtype, self.sparse
         if self._sharded_lookup is not None:
             return self._sharded_lookup(inputs, layout, weights, dtype, sparse, names)
-        if is_dtensor(weights[0]):  # whatever shards one table makes them all DTensors
+        others = [weight for weight in weights if type(weight) is not nn.Parameter]
+        if others and any([is_dtensor(w) and not distribution_of(w) for w in others]):
             raise TypeError(
                 "a table is a DTensor, which needs dense_emb.distributed.EmbeddingBagsParallel. "
                 "Under fully_shard, call the module itself, not its forward, and shard a module "

@@ -9,7 +9,12 @@ from dense_emb._ops.inputs import Inputs
 
 
 def check_ids(
-    inputs: Inputs, rows: list[int], sizes: list[int], like: Tensor, names: str
+    inputs: Inputs,
+    rows: list[int],
+    sizes: list[int],
+    like: Tensor,
+    names: str,
+    spare_ids: bool = False,
 ) -> Tensor:
     """Reports bad ids and offsets as a lookup in tables like `like` would, but reads no row.
 
@@ -22,7 +27,7 @@ def check_ids(
     for limit in rows:
         shards += [0, limit]
     features = list(range(count)), [0] * count, [-1] * count
-    layout = Layout([0, 1] * count, *features, sizes, shards, True, False)
+    layout = Layout([0, 1] * count, *features, sizes, shards, True, spare_ids)
     return lookup(inputs, layout, [like.new_empty([0])], torch.float32, feature_names=names)
 
 

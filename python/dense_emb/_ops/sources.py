@@ -34,6 +34,9 @@ class Backward:
         """Some may be None."""
         return *self.inputs, self.output_gradient, self.max_indices
 
+    def held_bytes(self) -> int:
+        return sum([t.untyped_storage().nbytes() for t in self.tensors() if t is not None])
+
     def summed_rows(self, tables: list[int], operator: Any = SPARSE_TABLE_GRADIENT) -> Any:
         """For each of these tables the rows in use, then their unrounded sums. The host waits."""
         own = self.output_gradient, self.max_indices, tables

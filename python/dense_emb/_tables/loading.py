@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dense_emb._autograd.distribution import distribution_of, refuse_to_save
 from dense_emb._core.torch_private import registered_tensor, saved_metadata
+from dense_emb._tables.rows import is_dtensor
 
 # Any of "hashed", "padding_idx", "bits" and "embedding_dim".
 Options = dict[str, int | None]
@@ -30,6 +32,19 @@ class CheckedLoading(nn.Module):
         options = self._table_options()
         if any(options.values()):
             saved_metadata(destination, prefix)[_ENTRY] = options
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        state = super().state_dict(*arguments, **options)
+        for key in self._table_options() if distribution_of(self) else ():
+            if is_dtensor(table := state.get(options.get("prefix", "") + key)):
+                table.__reduce_ex__ = refuse_to_save  # as a framework would, on rank 0 alone
+        return state
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        if distribution := distribution_of(self):  # `to_empty` replaces the parameters
+            distribution.follow_tables()
+        return self
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         # After the user's own hooks, which may resize a table or change the state dict.

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dense_emb._autograd.distribution import distribution_of
 from dense_emb._core import torch_private
 from dense_emb._runtime.memory import prefer_huge_pages
 from dense_emb._tables import growth
@@ -96,14 +97,14 @@ class TableRows:
 
     @torch.no_grad()
     def reset(self, std: float) -> None:
-        """Draws every row from N(0, std²). If the table is sharded, every rank must call it."""
+        """Draws every row from N(0, std²). If the table is distributed, every rank must call it."""
         weight = self.weight
         if weight.is_meta:  # where `normal_` would first import the compiler
             return
         if not is_dtensor(weight):
             prefer_huge_pages(weight)
             nn.init.normal_(weight, std=std)
-            return
+            return self._share_rows(0)
         # Shards differ and replicas agree. On the CPU, DTensor's own `normal_` promises neither.
         shard, mesh, shard_number = weight.to_local(), weight.device_mesh, 0
         seed = torch.randint(2**62, (1,), device="cpu").to(mesh.device_type)
@@ -112,6 +113,7 @@ class TableRows:
             if not placement.is_replicate():
                 shard_number = shard_number * mesh.size(dim) + mesh.get_local_rank(dim)
         generator = torch.Generator(shard.device).manual_seed(int(seed) + shard_number)
+        prefer_huge_pages(nn.Parameter(shard))
         shard.normal_(std=std, generator=generator)
 
     @torch.no_grad()
@@ -130,7 +132,14 @@ class TableRows:
                 f"num_embeddings is {rows}, but table {name!r} has {len(self.weight)} rows, and "
                 f"can only grow, to at most {MAX_ROWS}"
             )
+        first_new_row = len(self.weight)
         growth.grow(name, self.weight, rows, table.init_std, optimizer)
+        self._share_rows(first_new_row)
+
+    def _share_rows(self, first_row: int) -> None:
+        """Each replica has drawn its own."""
+        if distribution := distribution_of(self.weight):
+            distribution.share_rows(self.weight, first_row)
 
 
 def local_tensor(tensor: Any) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from dense_emb._autograd.distribution import release
 from dense_emb._core.arguments import as_flag
 from dense_emb._core.torch_private import tensor_dicts
 from dense_emb._modules.registry import Change
@@ -51,6 +52,7 @@ def changed_copy(
             }
     result = copy.deepcopy(model, copies)
     for module, change in changes:
+        release(copies[id(module)])
         if change is not None:
             change(copies[id(module)])
     return result

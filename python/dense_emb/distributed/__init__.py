@@ -1,5 +1,6 @@
-"""Tensor parallelism for `EmbeddingBags`. DDP and FSDP2 need nothing from here."""
+"""Training on several ranks. See docs/distributed.md."""
 
+from dense_emb.distributed._distribute import distribute_tables
 from dense_emb.distributed._style import EmbeddingBagsParallel
 
-__all__ = ["EmbeddingBagsParallel"]
+__all__ = ["EmbeddingBagsParallel", "distribute_tables"]

@@ -1,0 +1,62 @@
+"""What the lower layers know of `distribute_tables`, whose modules and tables carry its object."""
+
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from dense_emb._core.options import LookupOptions
+from dense_emb._core.torch_private import remove_module_hooks, running_ddp
+from dense_emb._lazy.marks import Transient
+from dense_emb._ops.inputs import Inputs
+
+DISTRIBUTION = "_dense_emb_distribution"
+
+
+class Distribution(Transient):
+    """A copy of the model leaves it behind, and so belongs to one rank."""
+
+    def lookup(self, options: LookupOptions, inputs: Inputs, weights: list[Tensor]) -> Tensor:
+        """In tables of which some are sharded."""
+        raise NotImplementedError
+
+    def follow_tables(self) -> None:
+        """Takes over the parameters that have replaced its own. It needs no other rank."""
+        raise NotImplementedError
+
+    def share_rows(self, table: Tensor, first_row: int) -> None:
+        """Gives every replica rank 0's rows, from this one on. Every rank calls it."""
+        raise NotImplementedError
+
+    def prepare_forward(self, module: nn.Module) -> None:
+        raise NotImplementedError
+
+
+def distribution_of(holder: Any) -> Distribution | None:
+    found = getattr(holder, DISTRIBUTION, None)
+    return found if isinstance(found, Distribution) else None
+
+
+def before_forward(module: nn.Module, _: Any) -> None:
+    """A hook of the model and of its modules of tables. A pickle of them names it."""
+    if distribution := distribution_of(module):
+        distribution.prepare_forward(module)
+    elif running_ddp() is not None:
+        raise RuntimeError(
+            "this model is a copy of one that was given to dense_emb's distribute_tables, so DDP "
+            "passes its tables by, and nothing exchanges their gradients. Call distribute_tables "
+            "on the copy"
+        )
+
+
+def release(module: nn.Module) -> None:
+    """For a copy that is to be exported or scripted."""
+    if vars(module).pop(DISTRIBUTION, None) is not None:
+        remove_module_hooks(module, before_forward)
+
+
+def refuse_to_save(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "torch.save would keep only this rank's rows of a table that dense_emb has sharded. Save "
+        "with torch.distributed.checkpoint, or gather it: get_model_state_dict(model, "
+        "options=StateDictOptions(full_state_dict=True))"
+    )

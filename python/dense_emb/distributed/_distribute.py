@@ -1,0 +1,309 @@
+"""`distribute_tables`: checks a model, places its tables, and watches its backward passes."""
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from dense_emb._autograd.distribution import (
+    DISTRIBUTION,
+    Distribution,
+    before_forward,
+    distribution_of,
+    refuse_to_save,
+    release,
+)
+from dense_emb._autograd.under_ddp import reduced_by_running_ddp
+from dense_emb._core import torch_private
+from dense_emb._core.options import LookupOptions
+from dense_emb._core.torch_private import registered_tensor, version_of
+from dense_emb._ops.inputs import Inputs
+from dense_emb._ops.sources import NO_TABLE, Backward, GradientSource
+from dense_emb._tables.loading import CheckedLoading
+from dense_emb._tables.rows import is_dtensor
+from dense_emb._transforms.copying import require_module
+from dense_emb.distributed._gradient_exchange import exchange_gradients
+from dense_emb.distributed._messages import Message, exchange, new_buffer, report_failure
+from dense_emb.distributed._row_shards import sharded_lookup
+from dense_emb.optim._replaced import note_replacement
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_BROADCAST_ELEMENTS = 1 << 24  # at once, where they must be copied first
+_STARTING = "distributing a model's tables"
+
+
+def distribute_tables(
+    model: Model, shard: Iterable[str] = (), mesh: DeviceMesh | None = None
+) -> Model:
+    """Trains the tables of `model` on all ranks' batches, and has DDP pass them by.
+
+    Every rank calls it, on the module that DDP will wrap, before making the optimizer. After each
+    backward, a table's gradient is the mean of the ranks' gradients, and is still lazy.
+
+    Args:
+        shard: the tables to shard by rows, as `named_parameters()` names them. Each becomes a
+            `DTensor`. The others are replicated. All start from rank 0's values.
+        mesh: a 1-D mesh. By default all ranks.
+
+    Returns:
+        `model`.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError("distribute_tables needs torch.distributed.init_process_group first")
+    if mesh is None:
+        has_gpus = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
+        on_gpu = isinstance(model, nn.Module) and any(p.is_cuda for p in model.parameters())
+        mesh = init_device_mesh("cuda" if has_gpus or on_gpu else "cpu", (dist.get_world_size(),))
+    if mesh.ndim != 1:
+        raise ValueError(f"mesh has {mesh.ndim} dimensions, but must have one, such as mesh['dp']")
+    try:
+        names, sharded = _find_tables(model, shard)
+    except Exception:
+        report_failure(mesh)
+        raise
+    facts = [[n, t in sharded, str(t.dtype), t.is_meta, *t.shape] for t, n in names.items()]
+    for rank, (theirs, _) in enumerate(exchange([Message(facts)] * mesh.size(), mesh, _STARTING)):
+        if theirs != facts:
+            raise ValueError(
+                f"distribute_tables needs the same tables and the same shard on every rank, but "
+                f"this rank has {[f for f in facts if f not in theirs]} and rank {rank} "
+                f"{[f for f in theirs if f not in facts]} (names, sharded, dtype, meta, shape)"
+            )
+    for table in [table for table in names if table in sharded]:
+        placed = _sharded(table, mesh)
+        note_replacement(table, placed)
+        for name in names[table]:
+            owner, _, key = name.rpartition(".")
+            model.get_submodule(owner).register_parameter(key, placed)
+    every_name = [name for own in names.values() for name in own]
+    torch_private.have_ddp_ignore(model, every_name)
+    _Tables(model, names, sharded, mesh).broadcast_new_tables()
+    return model
+
+
+def _modules_of_tables(model: nn.Module) -> list[tuple[str, Any]]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [(name, module) for name, module in modules if isinstance(module, CheckedLoading)]
+
+
+def _find_tables(model: nn.Module, shard: Any) -> tuple[dict[Tensor, list[str]], set[Tensor]]:
+    """Each table with all its names, and those to shard. Whatever is refused is refused here."""
+    require_module(model)
+    if isinstance(shard, str):
+        raise TypeError(f"shard is {shard!r}, but must be a list of names")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise ValueError("call distribute_tables before DistributedDataParallel wraps the model")
+    owned: dict[str, Any] = {}
+    for prefix, module in _modules_of_tables(model):
+        for key in module._table_options():
+            name, (path, _, own) = f"{prefix}.{key}".removeprefix("."), key.rpartition(".")
+            owned[name] = table = registered_tensor(module.get_submodule(path), own)
+            if why := _why_not(module, table):
+                raise ValueError(f"distribute_tables cannot take {name!r}: {why}")
+    owned = {name: table for name, table in owned.items() if table.is_floating_point()}
+    if not owned:
+        raise ValueError("model has no table of dense_emb's. First call dense_emb.convert(model)")
+    names: dict[Tensor, list[str]] = {table: [] for table in owned.values()}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.get(parameter, []).append(name)
+    shard = list(shard)
+    if unknown := [name for name in shard if name not in owned]:
+        raise ValueError(f"shard names {unknown}, but the tables are {list(owned)}")
+    for name in shard:
+        if owned[name].dim() != 2:
+            raise ValueError(f"{name!r} holds tables back to back, so it can only be replicated")
+        if tied := [other for other in names[owned[name]] if other not in owned]:
+            raise ValueError(
+                f"{name!r} is tied to the layer {tied[0]!r}, so it can only be replicated"
+            )
+    return names, {owned[name] for name in shard}
+
+
+def _why_not(module: nn.Module, table: Tensor | None) -> str | None:
+    if not isinstance(table, nn.Parameter):
+        return "it is computed from other parameters. Remove its parametrization or pruning"
+    if distribution_of(table) or is_dtensor(table):
+        return "it is already distributed"
+    if getattr(module, "sparse", False):
+        return "it has sparse=True. Use sparse=False, and dense_emb.optim"
+    if getattr(module, "max_norm", None) is not None:
+        return "its max_norm would change other rows on each rank. Leave that option out"
+    return None
+
+
+def _sharded(table: Tensor, mesh: DeviceMesh) -> nn.Parameter:
+    placed = distribute_tensor(table.detach().contiguous(), mesh, [Shard(0)])
+    if not table.is_meta:  # the shard may be a view, which would keep the whole table alive
+        shard = placed.to_local()
+        shard = new_buffer(shard.numel(), mesh, shard.dtype).view_as(shard).copy_(shard)
+        placed = DTensor.from_local(
+            shard, mesh, [Shard(0)], shape=placed.shape, stride=placed.stride()
+        )
+    return nn.Parameter(placed, requires_grad=table.requires_grad)
+
+
+class _Tables(Distribution):
+    """The modules hold it. It finds the tables through them, since a table may be replaced."""
+
+    def __init__(
+        self, model: nn.Module, names: dict[Tensor, list[str]], sharded: set[Tensor], mesh: Any
+    ) -> None:
+        self._mesh, self._model = mesh, weakref.ref(model)
+        self._places = []  # for each name: its module, its key there, and whether it is sharded
+        for table, own in names.items():
+            for path, _, key in (name.rpartition(".") for name in own):
+                self._places.append((weakref.ref(model.get_submodule(path)), key, table in sharded))
+        self._not_broadcast: set[int] = set()  # the `id`s of replicas that may differ
+        self._watches_every_parameter = False
+        self._due: set[int] = set()  # the backward passes that will end with an exchange
+        self._versions: dict[int, int] = {}  # by `id`, of the tables that have a new gradient
+        self._to_owners: list[list[tuple[Backward, list[Any]]]] = [[] for _ in range(mesh.size())]
+        for module in dict.fromkeys([model, *[module for _, module in _modules_of_tables(model)]]):
+            release(module)
+            vars(module)[DISTRIBUTION] = self
+            module.register_forward_pre_hook(before_forward)
+        self.follow_tables()
+        self._watch_every_parameter()
+
+    def tables(self) -> list[Any]:
+        found = [registered_tensor(m, key) for own, key, _ in self._places if (m := own())]
+        return list({id(table): table for table in found if table is not None}.values())
+
+    def follow_tables(self) -> None:
+        for module, key, is_sharded in self._places:
+            table: Any = None if module() is None else registered_tensor(module(), key)
+            if module() is None or distribution_of(table) is self:
+                continue
+            if not isinstance(table, nn.Parameter) or is_dtensor(table) != is_sharded:
+                raise RuntimeError(
+                    f"{key!r} is no longer the kind of parameter that dense_emb's "
+                    "distribute_tables made it. Keep FSDP and parametrizations off the tables, and "
+                    "load a sharded one through torch.distributed.checkpoint"
+                )
+            self._watch(table)
+            self._watches_every_parameter = False  # they may be replaced along with it
+            if is_sharded:
+                table.__reduce_ex__ = refuse_to_save
+                _with_gradient_hook(table, Tensor.register_hook, _refuse_other_use)
+            else:
+                self._not_broadcast.add(id(table))
+
+    def _watch(self, parameter: Tensor) -> None:
+        setattr(parameter, DISTRIBUTION, self)
+        if parameter.is_floating_point():
+            _with_gradient_hook(parameter, Tensor.register_post_accumulate_grad_hook, _on_gradient)
+
+    def _watch_every_parameter(self) -> None:
+        """A rank that has used no table learns from the others' hooks that it ran a backward."""
+        model, self._watches_every_parameter = self._model(), True
+        for parameter in model.parameters() if model else ():
+            if distribution_of(parameter) is None:
+                self._watch(parameter)
+
+    def prepare_forward(self, module: nn.Module) -> None:
+        tables = module._table_options() if isinstance(module, CheckedLoading) else ()
+        if not all([distribution_of(_parameter(module, key)) is self for key in tables]):
+            self._follow_outside_graph()
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return
+        if self._not_broadcast or not self._watches_every_parameter:
+            self._watch_every_parameter()
+            self.broadcast_new_tables()
+        if tables and reduced_by_running_ddp([_parameter(module, key) for key in tables]):
+            raise RuntimeError(
+                "DistributedDataParallel would still reduce a table that dense_emb exchanges. Call "
+                "distribute_tables on the very module that DDP wraps, before it does"
+            )
+
+    @torch.compiler.disable
+    def _follow_outside_graph(self) -> None:
+        self.follow_tables()
+
+    def broadcast_new_tables(self) -> None:
+        for table in self.tables():
+            if id(table) in self._not_broadcast and not table.is_meta:
+                self.share_rows(table, 0)
+        self._not_broadcast.clear()
+
+    def share_rows(self, table: Tensor, first_row: int) -> None:
+        rows = table.detach()[first_row:]
+        for part in rows.split(max(_BROADCAST_ELEMENTS // max(rows[:1].numel(), 1), 1)):
+            sent = part.to(self._mesh.device_type).contiguous()
+            dist.broadcast(sent, group=self._mesh.get_group(), group_src=0)
+            if sent is not part:
+                part.copy_(sent)
+        if first_row == 0:
+            self._not_broadcast.discard(id(table))
+
+    @torch.compiler.disable  # what is sent depends on the ids
+    def lookup(self, options: LookupOptions, inputs: Inputs, weights: list[Tensor]) -> Tensor:
+        numbers = {id(table): number for number, table in enumerate(self.tables())}
+        purpose = f"looking up in the tables {[numbers.get(id(weight)) for weight in weights]}"
+        purpose += f", for {len(options.layout.feature_tables)} features"
+        return sharded_lookup(options, inputs, weights, purpose, self._send_to_owners)
+
+    def _send_to_owners(self, backwards: list[Backward], tables: list[Any]) -> None:
+        for table in tables:
+            if table is not None:
+                self.note_gradient(table)
+        for waiting, backward in zip(self._to_owners, backwards, strict=True):
+            waiting.append((backward, tables))
+
+    def note_gradient(self, parameter: Tensor) -> None:
+        if (backward := torch_private.running_backward()) not in self._due:
+            self._due.add(backward)
+            torch_private.after_backward(functools.partial(self._exchange, backward))
+        self._versions.setdefault(id(parameter), version_of(parameter))
+
+    def _exchange(self, backward: int) -> None:
+        self._due.discard(backward)
+        versions, waiting, tables = self._versions, self._to_owners, self.tables()
+        self._versions, self._to_owners = {}, [[] for _ in waiting]
+        numbers = {id(table): number for number, table in enumerate(tables)}
+        used = {numbers[key] for key in versions.keys() & numbers.keys()}
+        for table in [tables[number] for number in used if not is_dtensor(tables[number])]:
+            if table.grad is None or version_of(table) != versions[id(table)]:
+                report_failure(self._mesh)
+                raise RuntimeError(
+                    "a table was updated inside the backward, before dense_emb had exchanged its "
+                    "gradient, so its replicas now differ. Step after the backward"
+                )
+        to_owners = [
+            [GradientSource(b, [numbers.get(id(t), NO_TABLE) for t in of]) for b, of in own]
+            for own in waiting
+        ]
+        exchange_gradients(tables, used, to_owners, self._mesh)
+        if self._not_broadcast or not self._watches_every_parameter:  # a compiled forward did not
+            self._watch_every_parameter()
+            self.broadcast_new_tables()
+
+
+def _parameter(module: nn.Module, key: str) -> Any:
+    path, _, own = key.rpartition(".")
+    return registered_tensor(module.get_submodule(path) if path else module, own)
+
+
+def _with_gradient_hook(parameter: Tensor, register: Any, hook: Any) -> None:
+    trains = parameter.requires_grad  # a frozen one takes no hook, but may be trained later
+    register(parameter.requires_grad_(), hook)
+    parameter.requires_grad_(trains)
+
+
+def _on_gradient(parameter: Tensor) -> None:
+    distribution: Any = distribution_of(parameter)
+    distribution.note_gradient(parameter)
+
+
+def _refuse_other_use(gradient: Tensor | None) -> None:
+    if gradient is not None:
+        raise RuntimeError(
+            "a table that dense_emb has sharded got a gradient from something other than a lookup, "
+            "such as a penalty. Use the optimizer's weight_decay, or replicate the table"
+        )
