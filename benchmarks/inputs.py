@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .workloads import Feature, Workload
@@ -21,6 +22,7 @@ class Bags:
 
 
 Batch = list[Bags]
+Sample = tuple[Tensor, Tensor, Tensor]  # a batch's ids, lengths and output gradient
 
 
 def make_weights(workload: Workload, device: torch.device) -> Tensor:
@@ -87,3 +89,14 @@ def join_outputs(workload: Workload, blocks: list[Tensor]) -> Tensor:
     if workload.batch_sizes:
         return torch.cat([block.flatten() for block in blocks])
     return torch.cat(blocks, dim=1)
+
+
+def own_samples(workload: Workload) -> list[Sample]:
+    """Four batches that no other rank has."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    samples = []
+    for batch in make_batches(workload, torch.device("cpu"), 4 * ranks)[rank::ranks]:
+        ids, offsets, _ = join_inputs(batch)
+        gradient = join_outputs(workload, [bags.output_gradient for bags in batch])
+        samples.append((ids, offsets.diff(), gradient))
+    return samples

@@ -117,6 +117,11 @@ COMMANDS = {
     "pack": Command(
         "pack, on each form of ids", f"{TIMED} against tables", {"standard": sets.columns}
     ),
+    "distributed": Command(
+        "a step under distribute_tables, beside one rank alone and TorchRec",
+        f"{TIMED} ranks tables",
+        {"standard": sets.large, "growth": sets.large_growth},
+    ),
     "sharded": Command(
         "a step under our TorchRec sharder and under TorchRec's own",
         f"{TIMED} ranks sharding fused",

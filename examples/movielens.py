@@ -4,7 +4,8 @@ A request is one user and up to 16 movies. The batch is variable: `user` and `hi
 up once a request, and `item`, `genres` and `tags` once a movie. The tables train with row-wise
 Adagrad, which touches only the rows in use, and the layers above them with torch's Adam.
 
-Under `torchrun --nproc-per-node 2`, the ranks split each batch and train with DDP.
+Under `torchrun --nproc-per-node 2`, the ranks split each batch. They exchange the rows that it
+used, and DDP reduces the other layers. With `--shard`, each holds only a part of the large tables.
 
 MovieLens is by GroupLens Research (https://grouplens.org/datasets/movielens/): Harper and Konstan,
 "The MovieLens Datasets: History and Context", 2015.
@@ -26,6 +27,7 @@ from movielens_data import ClickLog, Request, generate_log, make_requests, read_
 from torch import Tensor, nn
 
 import dense_emb
+from dense_emb.distributed import distribute_tables
 
 WIDTH = 16
 REQUESTS_PER_BATCH = 16
@@ -164,11 +166,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="default: a generated click log")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--shard", action="store_true", help="the users' and movies' tables")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, metavar="N", help="print the first N losses and stop")
     options = parser.parse_args()
     if options.steps is not None and options.steps < 1:
         parser.error("--steps must be 1 or more")
+    if options.shard and RANKS == 1:
+        parser.error("--shard needs torchrun, with two ranks or more")
     random.seed(options.seed)
     torch.manual_seed(options.seed)
     if RANKS > 1:
@@ -182,6 +187,9 @@ def main() -> None:
     source = options.folder or "Generated click log"
     report(f"{source}: {len(log.clicks):,} users, {len(log.genres):,} movies")
     model = Ranker(log).to(options.device)
+    if RANKS > 1:
+        large = ["bags.users_weight", "bags.movies_weight"]
+        distribute_tables(model, shard=large if options.shard else [])
 
     losses = []
     for step, loss in enumerate(train(model, log, train_requests), 1):
@@ -193,10 +201,10 @@ def main() -> None:
         if step == options.steps:
             return
 
-    if RANK > 0:
-        return
     test_batches = [make_batch(model, log, group) for group in in_groups(test_requests)]
-    print(f"Test AUC: {area_under_curve(model, test_batches):.4f}")
+    report(f"Test AUC: {area_under_curve(model, test_batches):.4f}")  # shards need every rank
+    if RANKS > 1:
+        return
     print("One batch's lookup, forward and backward:")
     for name, seconds in compare_lookups(model.bags, test_batches[0].ids).items():
         print(f"  {name:<16}{seconds * 1e3:.3f} ms")

@@ -16,7 +16,7 @@ from torchrec.distributed.types import ShardingPlan
 import dense_emb.torchrec
 
 from ..harness import Contest, Run
-from ..inputs import join_inputs, join_outputs, make_batches
+from ..inputs import Sample, own_samples
 from ..loss import training
 from ..reference import relative_error, require_close
 from ..timing import Step
@@ -24,7 +24,6 @@ from ..workloads import Workload
 from .step import EPS, LR
 
 CPU = torch.device("cpu")
-BATCHES = 4  # on each rank
 RULES = {
     "sgd": (torch.optim.SGD, {"lr": LR}),
     "adagrad": (torch.optim.Adagrad, {"lr": LR, "eps": EPS}),
@@ -34,8 +33,6 @@ CONTENDERS = [
     (dense_emb.torchrec.EmbeddingBagCollection, dense_emb.torchrec.EmbeddingBagCollectionSharder),
     (torchrec.EmbeddingBagCollection, embeddingbag.EmbeddingBagCollectionSharder),
 ]
-
-Sample = tuple[Tensor, Tensor, Tensor]  # ids, lengths and the output's gradient
 
 
 class Trainer:
@@ -79,16 +76,6 @@ class Trainer:
         with torch.no_grad():
             pooled = self.forward(sample)
             return torch.cat([pooled[key] for key in self.keys], dim=1)
-
-
-def own_samples(workload: Workload) -> list[Sample]:
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    samples = []
-    for batch in make_batches(workload, CPU, BATCHES * ranks)[rank::ranks]:
-        ids, offsets, _ = join_inputs(batch)
-        gradient = join_outputs(workload, [bags.output_gradient for bags in batch])
-        samples.append((ids, offsets.diff(), gradient))
-    return samples
 
 
 def measure(run: Run, workload: Workload) -> Iterator[Contest]:

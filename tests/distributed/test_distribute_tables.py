@@ -57,7 +57,7 @@ def scaling_between_passes_and_zeroing_in_place(pair):
         for parameter in *pair.model.parameters(), *pair.twin.parameters():
             parameter.grad.mul_(0.5) if seed else parameter.grad.zero_()
     for ours, theirs in zip(pair.model.parameters(), pair.twin.parameters(), strict=True):
-        assert_close(whole(ours.grad.abs().max()), theirs.grad.abs().max())
+        assert_close(whole(ours.grad.abs().sum()), theirs.grad.abs().sum())
     pair.step()
 
 

@@ -9,10 +9,12 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from distributed_tables import SHARDS, Pair
 from parallel_models import FEATURES, TABLES, make_bags, random_batch, shard, whole
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 
 import dense_emb
 
@@ -72,8 +74,8 @@ def train(kind, wrap, own_batches):
             assert_close(output, expected[rank])
             output.sin().sum().backward()
             (torch.cat(expected).sin().sum() / len(batches)).backward()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
-            assert_close(whole(norm), torch.nn.utils.clip_grad_norm_(exact.values(), MAX_NORM))
+            norm = clip_grad_norm_(model.parameters(), MAX_NORM)
+            assert_close(whole(norm), clip_grad_norm_(exact.values(), MAX_NORM))
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -101,6 +103,23 @@ def by_columns(kind):
 @pytest.mark.parametrize("body", [under_ddp, under_fsdp, by_rows, by_columns])
 def test_training_matches_one_process(on_ranks, body):
     on_ranks(body)
+
+
+def under_distribute_tables(kind):
+    for plan in SHARDS:
+        pair = Pair(plan)
+        for seed in range(4):
+            pair.backward(seed)
+            if seed % 2:
+                norms = [clip_grad_norm_(m.parameters(), MAX_NORM) for m in (pair.model, pair.twin)]
+                assert_close(*norms)
+                pair.step()
+        assert pair.model.head.weight.device.type == kind
+        pair.check()
+
+
+def test_distributed_tables_train_like_one_process(on_ranks):
+    on_ranks(under_distribute_tables)
 
 
 def under_torchrec(kind):

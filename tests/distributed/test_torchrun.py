@@ -27,10 +27,12 @@ def torchrun(*arguments):
     return python(*launcher, *arguments, **ranks.LOOPBACK)
 
 
-def test_movielens_on_two_ranks_learns_as_one_process_does():
+@pytest.mark.parametrize("options", [[], ["--shard"]], ids=["replicated", "sharded"])
+def test_movielens_on_two_ranks_learns_as_one_process_does(options):
     folder = data_folder("ml-latest-small")
-    job = torchrun(MOVIELENS, folder)
+    job = torchrun(MOVIELENS, folder, *options)
     assert job.returncode == 0, job.stderr
+    assert "dense_emb" not in job.stderr  # no warning of a dense gradient
     (auc,) = figures("AUC", job.stdout)
     assert auc >= 0.755
     losses = figures("loss", run_example("movielens.py", folder, "--steps", "40"))

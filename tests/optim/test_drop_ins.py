@@ -107,3 +107,18 @@ def test_the_torchrec_collection(backend, converted):
         return module(features).values().square().sum()
 
     check(optim.RowwiseAdagrad, module, loss, module.parameters)
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.RowwiseAdagrad])
+def test_one_flat_table_steps_alike_on_a_lazy_and_a_dense_gradient(backend, kind):
+    stepped = []
+    for lazy in True, False:
+        torch.manual_seed(0)
+        module = DenseTableBatchedEmbeddingBagsCodegen([(8, 4)], use_cpu=True).to(backend.device)
+        optimizer = kind(module.parameters(), lazy=lazy, **OPTIONS)
+        module(*batch(backend.device)).square().sum().backward()
+        with pytest.raises(IndexError):
+            module.weights.grad.norm(dim=1)
+        optimizer.step()
+        stepped.append(module.weights)
+    assert_close(*stepped)

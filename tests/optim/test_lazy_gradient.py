@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 import warnings
 
 import pytest
@@ -15,6 +16,7 @@ from training import Model, Reference, Twin, assert_close, assert_same_parameter
 
 import dense_emb
 from dense_emb import compat, optim
+from dense_emb._lazy.deferred_sum import DeferredSum
 from dense_emb._ops.update_tables import UpdatePlan
 
 pytestmark = pytest.mark.backends("cpu-baseline", "sim32", "portable", "gpu")
@@ -528,3 +530,33 @@ def test_a_small_table_under_a_steady_penalty_is_dense_for_a_while(backend, rows
         table.grad = None
     lazy = [is_lazy(*torch.autograd.grad(look_up(table, [1]).sum(), table)) for _ in range(30)]
     assert lazy == [rows != 1 << 20] * 29 + [True]
+
+
+@ON_KERNELS
+def test_a_pass_that_ends_while_another_thread_reads_the_gradient_is_kept(backend, monkeypatch):
+    table, _optimizer = lazy_table(backend, 5, 2)
+    look_up(table, [1]).sum().backward()
+    loss = look_up(table, [1]).sum()
+    other, summed = threading.Thread(target=loss.backward), DeferredSum.summed
+
+    def summed_while_the_other_runs(*arguments):
+        total = summed(*arguments)
+        other.start()
+        other.join(0.2)  # it must wait for this read
+        return total
+
+    monkeypatch.setattr(DeferredSum, "summed", summed_while_the_other_runs)
+    table.grad.make_dense()
+    other.join()
+    assert table.grad[1].tolist() == [2, 2]
+
+
+@ON_KERNELS
+@pytest.mark.parametrize("change", [torch._foreach_zero_, lambda g: torch._foreach_mul_(g, 3.0)])
+def test_autograd_notices_a_foreach_change_to_a_gradient_that_it_saved(backend, change):
+    table, _optimizer = lazy_table(backend, 5, 2)
+    look_up(table, [1]).sum().backward()
+    product = (table.grad * torch.ones((), device=table.device, requires_grad=True)).sum()
+    change([table.grad])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()

@@ -104,7 +104,8 @@ class _Plan(Transient):
     """The options of the last call, whose native form is made once. It holds no tensor."""
 
     def __init__(self, fields: tuple[Any, ...]) -> None:
-        self.fields = Layout._make(map(copy.copy, fields[0])), *fields[1:]  # lists may change
+        layout = Layout._make(map(copy.copy, fields[0]))  # its lists may change
+        self.fields: Any = layout, *fields[1:]
         self.options = LookupOptions(*self.fields)
 
 

@@ -318,7 +318,7 @@ def running_backward() -> int:
 def will_accumulate(accumulator: Any) -> bool | None:
     """Whether the running backward adds to this leaf's `.grad`. None under `autograd.grad`."""
     try:
-        return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(accumulator)
     except RuntimeError:
         return None
 

@@ -9,6 +9,7 @@ is refused.
 
 import copy
 import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,6 +33,9 @@ _SPARE_BYTES = 1 << 16  # that terms may take, beyond twice the dense gradient
 _BACKWARD_BYTES = 2048  # about what Python and torch take for one, beside its tensors' elements
 _MAX_RESCALED_TERMS = 64  # a running mean rescales all its terms for each new one
 _ADDITION = UpdateOptions(lr=-1, stochastic_rounding=False)
+
+# Even a read can replace terms by the dense gradient, while another thread adds or takes them.
+TERMS_LOCK = threading.RLock()
 
 
 class _Record:
@@ -181,14 +185,15 @@ class DeferredSum:
 
     def make_dense(self, like: Tensor, cause: object) -> Tensor:
         """`cause` is the operator or method that needs it, for the optimizers' warning."""
-        if self.dense is None:
-            self.require_can_change(like)
-            with torch.inference_mode(False), torch.no_grad():
-                self.dense = self.summed(like)
-            self.terms, self.scale = (), None
-            if cause is not None:
-                dense_warning.note(like, cause)
-        return self.dense
+        with TERMS_LOCK:
+            if self.dense is None:
+                self.require_can_change(like)
+                with torch.inference_mode(False), torch.no_grad():
+                    self.dense = self.summed(like)
+                self.terms, self.scale = (), None
+                if cause is not None:
+                    dense_warning.note(like, cause)
+            return self.dense
 
 
 def dense_gradient(backward: Backward, weight: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dense_emb._core import torch_private
 from dense_emb._lazy import streams
-from dense_emb._lazy.deferred_sum import DeferredSum, mark_captured
+from dense_emb._lazy.deferred_sum import TERMS_LOCK, DeferredSum, mark_captured
 from dense_emb._lazy.wrapper import GradientWrapper
 from dense_emb._ops.sources import Backward
 
@@ -110,9 +110,10 @@ def wrap(like: Any, deferred: Any, strides: Any = None, dtype: Any = None) -> Te
 @torch_private.never_compiled
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handler = HANDLERS.get(op)
-    result = NotImplemented if handler is None else handler(op, *args, **kwargs)
-    if result is NotImplemented and torch.Tag.pointwise in op.tags:
-        result = HANDLERS[ELEMENTWISE](op, *args, **kwargs)
+    with TERMS_LOCK:
+        result = NotImplemented if handler is None else handler(op, *args, **kwargs)
+        if result is NotImplemented and torch.Tag.pointwise in op.tags:
+            result = HANDLERS[ELEMENTWISE](op, *args, **kwargs)
     return run_on_dense(op, args, kwargs) if result is NotImplemented else result
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from dense_emb._core import torch_private
 from dense_emb._core.dtypes import scale_dtype, sum_dtype
@@ -124,6 +125,7 @@ def _zero_(op: Any, gradient: LazyGradient) -> Any:
 def _zero_each(op: Any, gradients: list[Tensor]) -> None:
     for gradient in gradients:
         gradient.zero_()
+    increment_version(gradients)  # which a foreach operator leaves to its kernel
 
 
 @_handles("record_stream")
@@ -181,6 +183,7 @@ def _scale_each(op: Any, gradients: list[Any], number: Any) -> Any:
     lazy, others = _partition(gradients)
     if not lazy or not _scale_(op, lazy, number):
         return NotImplemented
+    increment_version(lazy)
     return op(others, number) if others else None
 
 
@@ -316,13 +319,14 @@ def _cast(op: Any, gradient: Any, **options: Any) -> Any:
 
 
 def _is_whole(gradient: Tensor, dim: Any) -> bool:
-    return not dim or sorted([d % gradient.dim() for d in dim]) == list(range(gradient.dim()))
+    dims = gradient.dim()
+    return not dim or sorted([d + dims * (d < 0) for d in dim]) == list(range(dims))
 
 
 def _reduce(gradient: Any, dim: Any, of_all: Handler, of_each_row: Handler) -> Any:
     dims = [dim] if isinstance(dim, int) else dim
     is_whole = _is_whole(gradient, dims)
-    if not _has_rows(gradient) or not (is_whole or dims in ([1], [-1])):
+    if not _has_rows(gradient) or not (is_whole or (gradient.dim() == 2 and dims in ([1], [-1]))):
         return NotImplemented
     part = _rows(gradient)
     return of_all(part) if is_whole else part.spread(of_each_row(part.values))

@@ -122,15 +122,17 @@ def _vector_norm(
 
 
 def _whole_norms(gradients: list[Any], order: Any = 2, dtype: Any = None) -> list[Tensor]:
-    parts = local_part(gradients)
-    held = [part for part in parts if part.numel()]
-    of_held = iter(_EACH_NORM(held, order, dtype) if held else [])
+    parts, known = local_part(gradients), dict[int, Tensor]()
+    for of_shards in False, True:  # apart, so that replicas get the same bits on every rank
+        held = [n for n, g in enumerate(gradients) if isinstance(g, ShardGradient) == of_shards]
+        if held := [number for number in held if parts[number].numel()]:
+            known.update(zip(held, _EACH_NORM([parts[n] for n in held], order, dtype), strict=True))
     of_nothing = math.inf if order < 0 else 0
     norms = [
-        next(of_held)
-        if part.numel()
+        known[number]
+        if number in known
         else torch.full((), of_nothing, dtype=dtype or part.dtype, device=part.device)
-        for part in parts
+        for number, part in enumerate(parts)
     ]
     for group, numbers in _by_group(gradients).items():
         # Gathered, since a reduction of maxima may drop a NaN, and one of squares may overflow.

@@ -77,10 +77,14 @@ def _one_id_bags(rows: int, width: int, dtype: torch.dtype) -> LookupOptions:
 
 
 def by_dtype_and_device(weights: Sequence[Tensor]) -> list[list[int]]:
-    """The numbers of the tables that can share a call."""
+    """The numbers of the tables that can share a call.
+
+    A GPU's order of addition depends on all of a call's ids. So shards stay apart from replicas,
+    which must get the same bits on every rank.
+    """
     kinds = defaultdict(list)
     for number, weight in enumerate(weights):
-        kinds[weight.dtype, weight.device].append(number)
+        kinds[weight.dtype, weight.device, getattr(weight, "placements", None)].append(number)
     return list(kinds.values())
 
 

@@ -190,7 +190,7 @@ class _Tables(Distribution):
             self._watch(table)
             self._watches_every_parameter = False  # they may be replaced along with it
             if is_sharded:
-                table.__reduce_ex__ = refuse_to_save
+                table.__reduce_ex__ = refuse_to_save  # type: ignore[method-assign]
                 _with_gradient_hook(table, Tensor.register_hook, _refuse_other_use)
             else:
                 self._not_broadcast.add(id(table))

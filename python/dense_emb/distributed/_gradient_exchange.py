@@ -96,7 +96,8 @@ def _new_sources(tables: list[Any], sent: list[Sent], ranks: int) -> Iterator[Gr
         for feature, table in enumerate(layout.feature_tables):
             ids[table] += batch.id_count(feature)
             bags[table] += batch.bags(feature)
-        as_given, summed = [], []
+        as_given: list[int] = []
+        summed: list[int] = []
         for table, target in enumerate(targets):
             if target == NO_TABLE or ids[table] == 0:
                 continue
@@ -129,7 +130,8 @@ def _rows_as_bags(shapes: list[int], rows: Any, sums: Any, dtype: torch.dtype) -
 
 
 def _message(sent: list[Sent], sources: list[GradientSource], share: float) -> Message:
-    described, tensors = [], []
+    described = []
+    tensors: list[Any] = []
     for backward, targets in sources:
         options = backward.options
         dtypes = str(options.table_dtype), str(backward.output_gradient.dtype)

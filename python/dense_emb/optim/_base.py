@@ -1,6 +1,7 @@
 """What the optimizers share: groups, state and state dicts, and the marks on their tables."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -38,7 +39,7 @@ class RowOptimizer(torch.optim.Optimizer):
         self._check_flattening()
 
     @staticmethod
-    def profile_hook_step(step: Any) -> Any:  # type: ignore[override]
+    def profile_hook_step(step: Any) -> Any:
         """torch wraps `step` with this. Its label for the profiler is a tenth of a small step."""
         watched = torch.optim.Optimizer.profile_hook_step(step)
 
@@ -174,7 +175,8 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _fitted_states(self) -> dict[Tensor, State]:
         """For each parameter whose state a step cannot take as it is. Nothing is stored yet."""
-        fitted, steps = {}, set()
+        fitted = {}
+        holders = Counter([id(state.get("step")) for state in self.state.values()])
         for parameter, group in self._with_gradients():
             if parameter.grad.shape != parameter.shape:
                 raise ValueError(
@@ -186,9 +188,8 @@ class RowOptimizer(torch.optim.Optimizer):
                 _seeds.move_on(group)
                 _seeds.leave_on_tables(group)
             # A wrapper may give all parameters one `step`.
-            if not state or not self._fits(state, parameter) or id(state["step"]) in steps:
+            if not state or not self._fits(state, parameter) or holders[id(state["step"])] > 1:
                 fitted[parameter] = self._fresh_state(parameter, group, state)
-            steps.add(id((state or {}).get("step")))
         if not all(map(self.state.get, fitted)):
             self._drop_replaced_state()
         return fitted

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dense_emb._core.layout import split_flat
 from dense_emb._core.rules import Rule, TableSettings, UpdateOptions
-from dense_emb._lazy.deferred_sum import SourceList
+from dense_emb._lazy.deferred_sum import TERMS_LOCK, SourceList
 from dense_emb._lazy.gradient import LazyGradient, is_lazy, wrap
 from dense_emb._lazy.marks import LAZY
 from dense_emb._lazy.shard_gradient import local_part
@@ -64,11 +64,12 @@ class StepPlan:
             if number in self._windows:
                 gradient = self._local_gradient(number, gradient, states[number], names)
                 copies_back += self._cut(tensors, self._windows[number])
-                _add_cut(sources, tensors.scales, gradient, self._windows[number])
-            else:
-                tensors.scales.append(
-                    sources.add_gradient(local_part(gradient), len(tensors.scales))
-                )
+            with TERMS_LOCK:
+                if number in self._windows:
+                    _add_cut(sources, tensors.scales, gradient, self._windows[number])
+                else:
+                    scale = sources.add_gradient(local_part(gradient), len(tensors.scales))
+                    tensors.scales.append(scale)
             if sources.summed and self._wants_lazy[number] and not is_lazy(gradient):
                 made_dense.append(gradient)
         self._update.run(self.options, sources.finish(), tensors)
@@ -115,7 +116,7 @@ def _add_cut(sources: SourceList, scales: list[Any], gradient: Any, windows: lis
         return
     if type(gradient) is LazyGradient and gradient.ndim == 1:
         gradient = gradient.make_dense()  # its lookups saw other tables than the optimizer does
-    if len(windows) == 1:
+    if len(windows) == 1 and (gradient.ndim != 1 or sizes[1] == 1):
         parts = [gradient]
     elif is_lazy(gradient):
         parts = [_lazy_rows(gradient, n * w.rows, w.rows) for n, w in enumerate(windows)]
