@@ -57,11 +57,11 @@ def test_the_stages_of_a_dense_and_of_a_lazy_step_are_timed(capsys):
 
 def test_distributed_steps_agree_and_their_traffic_is_counted(tmp_path):
     path = tmp_path / "figures.json"
-    shape = "--tables", "1,5000,4,2,8", "1,3,4,2,8"
+    shape = "--tables", "1,5000,4,2,8", "1,5,4,2,8"
     main(["distributed", "--quick", "--scale", "1", "--json", str(path), *shape])
     times, sent = (row["figures"] for row in json.loads(path.read_text())["rows"])
     assert times["sharded / alone"] == times["sharded ms"] / times["alone ms"]
-    assert (sent["replicated collectives"], sent["sharded collectives"]) == (3, 6)
+    assert (sent["replicated collectives"], sent["sharded collectives"]) == (2, 5)
     assert 8 * 4 * 4 < sent["replicated MiB"] * 2**20 < 2000
 
 
