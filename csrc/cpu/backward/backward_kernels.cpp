@@ -34,8 +34,8 @@ __attribute__((noinline)) void consume_window(const Tiling tiling, const RowWind
 // A row is one tile, which is read whole before it is written, so its vectors may overlap.
 template <class Tiling>
 __attribute__((noinline)) void add_terms(const Tiling tiling, const RowWindow& window,
-                                         const uint32_t* slots, int count, float* sums) {
-  const int64_t stride = slot_stride(window.format.width);
+                                         const uint32_t* slots, int count, float* sums,
+                                         int64_t stride) {
   for (int i = 0; i < count; ++i) {
     tiling.prefetch_input(address(window.terms[i + kPrefetchDistance]), 0);
     char* const total = reinterpret_cast<char*>(sums + slots[i] * stride);
@@ -46,10 +46,30 @@ __attribute__((noinline)) void add_terms(const Tiling tiling, const RowWindow& w
   }
 }
 
-void add_to_slots(const RowWindow& window, const uint32_t* slots, int count, float* sums) {
+template <DType kDType>
+void add_wide_terms(const RowWindow& window, const uint32_t* slots, int count, float* sums,
+                    int64_t stride) {
+  const RowFormat format = window.format;
+  for (int i = 0; i < count; ++i) {
+    prefetch_bytes(window.terms[i + kPrefetchDistance], format.width * kSize<kDType>);
+    const char* const term = window.terms[i];
+    const float scale = window.scales[i];
+    float* const total = sums + slots[i] * stride;
+    for_columns<kDType>(format, [&](auto lanes, int64_t column) {
+      constexpr int N = decltype(lanes)::kCount;
+      const auto value = load<kDType, N>(term + column * kSize<kDType>);
+      write(total + column, read<Floats<N>>(total + column) + scale * value);
+    });
+  }
+}
+
+void add_to_slots(const RowWindow& window, const uint32_t* slots, int count, float* sums,
+                  int64_t stride) {
   with_dtype(window.format.dtype, [&](auto dtype) {
+    if (window.format.width > kWidestInSlots)
+      return add_wide_terms<dtype>(window, slots, count, sums, stride);
     with_tiling_of<dtype, kNativeLanes, kWidestInSlots / kNativeLanes>(
-        window.format, [&](auto tiling) { add_terms(tiling, window, slots, count, sums); });
+        window.format, [&](auto tiling) { add_terms(tiling, window, slots, count, sums, stride); });
   });
 }
 
@@ -59,25 +79,6 @@ void sum_and_consume(const RowWindow& window, RowConsumer& consumer, float* buff
   }
   with_tiling(window.format,
               [&](auto tiling) { consume_window(tiling, window, consumer, buffer); });
-}
-
-template <DType kDType>
-void scatter_rows(const Term* terms, int count, RowFormat format) {
-  for (int i = 0; i < count; ++i) {
-    if (i + kPrefetchDistance < count) {
-      prefetch_bytes(terms[i + kPrefetchDistance].row, format.width * kSize<kDType>);
-    }
-    const Term term = terms[i];
-    for_columns<kDType>(format, [&](auto lanes, int64_t column) {
-      constexpr int N = decltype(lanes)::kCount;
-      const auto value = load<kDType, N>(term.row + column * kSize<kDType>);
-      write(term.total + column, read<Floats<N>>(term.total + column) + term.scale * value);
-    });
-  }
-}
-
-void scatter(const Term* terms, int count, RowFormat format) {
-  with_dtype(format.dtype, [&](auto dtype) { scatter_rows<dtype>(terms, count, format); });
 }
 
 template <DType kRow, DType kGradient>
@@ -122,7 +123,7 @@ void add_at_max(const char* row, RowFormat format, float scale, int32_t position
 
 }  // namespace
 
-extern const BackwardKernels kBackward = {assign_slots, add_to_slots, sum_and_consume, scatter,
-                                          dot,          add_at_max,   updater,         norm};
+extern const BackwardKernels kBackward = {
+    assign_slots, add_to_slots, sum_and_consume, dot, add_at_max, updater, norm};
 
 }  // namespace dense_emb::cpu::DE_INSTRUCTION_SET

@@ -205,7 +205,8 @@ void RowTasks::sum_in_slots(int32_t table, const GroupingArrays& arrays, int32_t
   for (int32_t begin = 0, count; begin < ids; begin += count) {
     count = std::min(ids - begin, kPieceRows);
     list_terms(table, arrays.payloads + begin, count, ids - begin, window);
-    row_kernels().add_to_slots(window, arrays.slots + begin, count, sums);
+    row_kernels().add_to_slots(window, arrays.slots + begin, count, sums,
+                               slot_stride(window.format.width));
   }
 }
 

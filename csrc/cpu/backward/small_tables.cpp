@@ -19,11 +19,15 @@ void scatter_slice(const Lookup& lookup, const int32_t* offsets, const Slice sli
   const auto row_at = [&, ids = lookup.ids](int32_t position) {
     return table.row_of(read(ids, position), slice.padding);
   };
-  Term terms[kWindow];
+  RowWindow window;
+  window.format = {table.width, size_of(lookup.pooled_dtype), lookup.pooled_dtype};
+  uint32_t rows[kWindow];
   int waiting = 0;
   const auto flush = [&] {
+    if (waiting == 0) return;
+    std::fill_n(window.terms + waiting, kPrefetchDistance, window.terms[waiting - 1]);
     column_kernels(table.width)
-        .scatter(terms, waiting, {table.width, size_of(lookup.pooled_dtype), lookup.pooled_dtype});
+        .add_to_slots(window, rows, waiting, reinterpret_cast<float*>(table.data), table.width);
     waiting = 0;
   };
 
@@ -39,8 +43,9 @@ void scatter_slice(const Lookup& lookup, const int32_t* offsets, const Slice sli
     for (int32_t position = begin; position < end; ++position) {
       const uint32_t row = row_at(position);
       if (row >= table.rows) continue;
-      terms[waiting] = {reinterpret_cast<float*>(table.row(row)), slice.pooled_row(bag),
-                        scale * sample_weight(lookup.sample_weights, position)};
+      rows[waiting] = row;
+      window.terms[waiting] = slice.pooled_row(bag);
+      window.scales[waiting] = scale * sample_weight(lookup.sample_weights, position);
       if (++waiting == kWindow) flush();
     }
   }

@@ -1,6 +1,6 @@
 // A float32 gradient that fits in a core's cache needs no groups: one task zeroes it, and adds each
-// id's term in place. A row is one running sum, where a group is summed in pieces, so
-// the last bits of a much-used row may differ from those of a sparse gradient.
+// id's term in place, with each row as its own slot. A row is one running sum, where a group is
+// summed in pieces, so the last bits of a much-used row may differ from those of a sparse gradient.
 #pragma once
 
 #include "cpu/common/tasks.h"

@@ -133,12 +133,6 @@ struct BagRun {
   Destination destination;
 };
 
-struct Term {
-  float* total;
-  const char* row;
-  float scale;
-};
-
 struct ForwardKernels {
   // destination = sum(scale * row) / divisor, for each segment. The backward's stores use it too.
   void (*sum)(const char* const* rows, const float* scales, const Segment* segments, int count,
@@ -161,14 +155,12 @@ struct BackwardKernels {
   int32_t (*assign_slots)(const GroupingArrays& arrays, int32_t count, uint32_t first_row,
                           uint32_t end_row);
 
-  // Adds each of the window's first `count` terms to its slot's row of `sums`.
-  void (*add_to_slots)(const RowWindow& window, const uint32_t* slots, int count, float* sums);
+  // Adds each of the window's first `count` terms to its slot's row of `sums`, in turn.
+  void (*add_to_slots)(const RowWindow& window, const uint32_t* slots, int count, float* sums,
+                       int64_t stride);
 
   // The sums that `sum` would give, for `consumer`.
   void (*sum_and_consume)(const RowWindow& window, RowConsumer& consumer, float* buffer);
-
-  // total += scale * row, for each term in turn.
-  void (*scatter)(const Term* terms, int count, RowFormat format);
 
   // results[i] = dot(rows[i], gradients[i])
   void (*dot)(const char* const* rows, const char* const* gradients, int count, RowFormat format,
