@@ -428,13 +428,19 @@ def test_dtensor_tables_need_the_style():
 def documented():
     page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
     source = "".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL))
-    names = {}
-    exec(source.replace('dist.init_process_group("gloo")', ""), names)
-    return names["own_samples"].shape
+
+    def ranker():
+        bags = dense_emb.EmbeddingBags({"users": dense_emb.Table(5, 2)})
+        return torch.nn.ModuleDict({"bags": bags, "mlp": torch.nn.Linear(2, 1)})
+
+    names = {"Ranker": ranker, "device": "cpu"}
+    exec(re.sub(r"dist.init_process_group.*", "", source), names)
+    shard = names["model"].module.bags.users_weight.to_local()
+    return shard.shape, names["bags"](*names["batch"]).shape
 
 
 def test_the_documented_code_runs():
-    assert ranks.run(2, documented) == [(1, 136), (0, 136)]
+    assert ranks.run(2, documented) == [((3, 2), (1, 136)), ((2, 2), (1, 136))]
 
 
 def test_dense_emb_alone_does_not_import_dtensor():
