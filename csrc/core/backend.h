@@ -6,6 +6,7 @@
 
 #include "core/fault.h"
 #include "core/lookup.h"
+#include "core/routing.h"
 #include "core/update.h"
 
 namespace dense_emb {
@@ -86,6 +87,9 @@ class Backend {
   // Reads the slices' pooled rows as a gradient, and fills `result`: one number an id.
   virtual Fault sample_weight_gradient(const Lookup& lookup, const FloatArray& result,
                                        Context& context) = 0;
+
+  // Fills `routing.routes`. Bad ids go nowhere, and a GPU records no fault: a lookup's check does.
+  virtual Fault route_ids(const Routing& routing, Context& context) = 0;
 
   // The fault kept on the context's device, once. With `wait`, queued work finishes first.
   virtual Fault take_fault(bool /*wait*/, Context& /*context*/) { return {}; }

@@ -13,7 +13,8 @@ set(sources
   common/bag_walk.cu
   common/descriptors.cu
   forward/pool.cu
-  forward/pool_long_bags.cu)
+  forward/pool_long_bags.cu
+  routing/route_ids.cu)
 
 if(backend STREQUAL sim)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)

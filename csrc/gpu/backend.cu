@@ -7,6 +7,7 @@
 #include "gpu/backward/sample_weight_gradient.h"
 #include "gpu/backward/table_gradient.h"
 #include "gpu/forward/pool.h"
+#include "gpu/routing/route_ids.h"
 
 namespace dense_emb::gpu {
 namespace {
@@ -30,6 +31,12 @@ class GpuBackend final : public Backend {
                                Context& context) override {
     use_device(context.device);
     launch_sample_weight_gradient(lookup, result, context);
+    return {};
+  }
+
+  Fault route_ids(const Routing& routing, Context& context) override {
+    use_device(context.device);
+    launch_route_ids(routing, context);
     return {};
   }
 

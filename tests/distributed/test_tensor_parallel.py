@@ -32,6 +32,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_module, distribu
 from torch.utils._python_dispatch import TorchDispatchMode
 from training import is_lazy
 
+import dense_emb
 from dense_emb import Table
 from dense_emb._runtime import simulator
 from dense_emb.distributed import EmbeddingBagsParallel

@@ -21,23 +21,6 @@ struct CountRuns {
   }
 };
 
-// One block, which turns each count into the sum of those before it.
-struct SumCounts {
-  uint32_t* counts;
-  int32_t size;
-
-  DE_DEVICE void operator()(int64_t) const {
-    uint32_t before = 0;
-    for (int32_t first = 0; first < size; first += kBlockSize) {
-      const int32_t i = first + thread_index();
-      const uint32_t count = i < size ? load(counts + i) : 0;
-      const Scanned sums = block_sum(count);
-      if (i < size) store(counts + i, before + sums.exclusive);
-      before += sums.total;
-    }
-  }
-};
-
 // A thread for each key.
 struct RankKeys {
   SortedIds sorted;

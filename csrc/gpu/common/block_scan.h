@@ -41,4 +41,24 @@ DE_DEVICE Scanned block_sum(uint32_t value) {
   return block_scan(value, [](uint32_t a, uint32_t b) { return a + b; });
 }
 
+namespace {  // each file that launches it has its own copy
+
+// One block, which turns each count into the sum of those before it.
+struct SumCounts {
+  uint32_t* counts;
+  int32_t size;
+
+  DE_DEVICE void operator()(int64_t) const {
+    uint32_t before = 0;
+    for (int32_t first = 0; first < size; first += kBlockSize) {
+      const int32_t i = first + thread_index();
+      const uint32_t count = i < size ? load(counts + i) : 0;
+      const Scanned sums = block_sum(count);
+      if (i < size) store(counts + i, before + sums.exclusive);
+      before += sums.total;
+    }
+  }
+};
+
+}  // namespace
 }  // namespace dense_emb::gpu

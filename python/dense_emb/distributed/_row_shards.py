@@ -21,12 +21,12 @@ from dense_emb._core.options import LookupOptions
 from dense_emb._modules.ids import check_ids
 from dense_emb._ops.inputs import Inputs, explicit_inputs
 from dense_emb._ops.portable import blocks_of
+from dense_emb._ops.route_ids import Routes, route_ids, rows_per_shard
 from dense_emb._ops.sources import Backward
 from dense_emb._tables.rows import is_dtensor
 from dense_emb.distributed._collectives import cast
 from dense_emb.distributed._features import BatchByFeature
 from dense_emb.distributed._messages import Message, exchange, new_buffer, report_failure
-from dense_emb.distributed._routing import Routes, route, rows_per_shard
 
 # Takes a backward for each rank, and the table of each of their layouts' tables.
 SendGradients = Callable[[list[Backward], list[Any]], None]
@@ -44,8 +44,7 @@ def sharded_lookup(
         raise
     batch, layout = BatchByFeature(options, inputs), options.layout
     features, own, own_inputs = batch.select(sharded)
-    counts = [batch.id_count(feature) for feature in features]
-    pooled = _pool_shards(own, own_inputs, [weights[t] for t in sharded], counts, purpose, send)
+    pooled = _pool_shards(own, own_inputs, [weights[t] for t in sharded], purpose, send)
     blocks = dict(zip(features, pooled, strict=True))
     features, own, own_inputs = batch.select(replicated)
     if features:
@@ -77,20 +76,19 @@ def _pool_shards(
     options: LookupOptions,
     inputs: Any,
     tables: list[Any],
-    id_counts: list[int],
     purpose: str,
     send: SendGradients,
 ) -> list[Tensor]:
     """Each feature's `[batch, width]`, not yet rounded."""
     layout, mesh = options.layout, tables[0].device_mesh
-    ids, offsets, weights = inputs
-    # Weights are applied here, where their gradient is needed.
-    by_id = [mode == MAX or weights is not None for mode in layout.feature_modes]
-    routes = route(ids, offsets, layout, id_counts, by_id, mesh.size())
+    weights = inputs.sample_weights  # applied here, where their gradient is needed
+    # Routing reads no table, so it has kernels for a float64 one too.
+    of_ids = LookupOptions(layout, torch.float32, torch.float32)
+    routes = route_ids(of_ids, inputs, mesh.size(), by_id=weights is not None)
     trip = _Trip(options, routes, mesh, purpose, send)
     returned = _Returned.apply(trip, *tables)
 
-    widths, features = layout.feature_widths(), range(len(id_counts))
+    widths, features = layout.feature_widths(), range(len(layout.feature_tables))
     shapes = [n for f in features for n in (sum([c[f] for c in routes.segment_counts]), widths[f])]
     modes = [MAX if mode == MAX else SUM for mode in layout.feature_modes]
     own = plain_layout(shapes, list(features), modes, layout.batch_sizes, flat=True)

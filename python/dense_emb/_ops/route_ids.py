@@ -12,12 +12,16 @@ then pooled from its segments. For 2 ranks with rows 0 to 4 and 5 to 9:
 Where a bag needs each row by itself, as under MAX, every id is a segment.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dense_emb._core.layout import Layout
+from dense_emb._core.layout import MAX, first_bags
+from dense_emb._core.options import LookupOptions
+from dense_emb._ops import fast_path
+
+_planned = fast_path.planned_overload("route_ids")
 
 
 class Routes(NamedTuple):
@@ -37,15 +41,33 @@ def rows_per_shard(rows: int, ranks: int) -> int:
     return max(-(-rows // ranks), 1)
 
 
-def route(
-    ids: Tensor,
-    offsets: Tensor,
-    layout: Layout,
-    id_counts: list[int],
-    by_id: list[bool],
-    ranks: int,
+def route_ids(options: LookupOptions, inputs: Any, ranks: int, by_id: bool) -> Routes:
+    """Padding and bad ids go nowhere. The host waits.
+
+    Precondition: `inputs` has closed offsets and no spare ids, and a lookup has checked it.
+    """
+    if not fast_path.can_use_fast_path(torch.float32, inputs[:2]):
+        return _in_torch(options, inputs.indices, inputs.offsets, ranks, by_id)
+    # The arrays of `Routes` in csrc/core/routing.h.
+    ids, starts, firsts, segments, positions, offsets, sizes = _planned(
+        options.plan, *inputs[:2], ranks, by_id
+    )
+    first_ids = starts[firsts[:: len(options.layout.feature_tables)]]
+    on_host = torch.cat([first_ids.diff(), firsts.diff()]).cpu()
+    id_counts, counts = on_host[:ranks].tolist(), on_host[ranks:].view(ranks, -1).tolist()
+    ids, total = ids[: sum(id_counts)], sum(map(sum, counts))
+    lengths = starts[: total + 1].diff()
+    return Routes(
+        ids, lengths, counts, id_counts, segments[:total], offsets, positions[:total], sizes
+    )
+
+
+def _in_torch(
+    options: LookupOptions, ids: Tensor, offsets: Tensor, ranks: int, by_id: bool
 ) -> Routes:
-    """`id_counts` and `by_id` are by feature. Padding and bad ids go nowhere. The host waits."""
+    layout = options.layout
+    bags = first_bags(len(offsets) - 1, len(layout.feature_tables), layout.batch_sizes)
+    id_counts = offsets[bags].diff().tolist()
     count, features, device = len(ids), len(id_counts), ids.device
     owners = torch.empty(count, dtype=torch.int16 if ranks > 254 else torch.uint8, device=device)
     local_ids = torch.empty(count, dtype=torch.int64, device=device)
@@ -60,7 +82,7 @@ def route(
         torch.sub(own, rank, alpha=shard, out=local)
         is_absent = (own < 0) | (own >= rows) | (own == layout.feature_padding[feature])
         owner.copy_(rank.masked_fill_(is_absent, ranks))
-        starts[: len(starts) if by_id[feature] else 1] = True
+        starts[: len(starts) if by_id or layout.feature_modes[feature] == MAX else 1] = True
     sorted_owners, order = owners.sort(stable=True)
     by_owner = torch.bincount(owners, minlength=ranks + 1)[:ranks].tolist()
     sorted_owners, order = sorted_owners[: sum(by_owner)], order[: sum(by_owner)]
