@@ -363,6 +363,59 @@ def test_misuse_raises_on_every_rank():
     ranks.run(2, misuse)
 
 
+def four_rows(*shard):
+    return distribute_tables(dense_emb.Embedding(4, 1), shard)
+
+
+def what_could_part_the_ranks_silently():
+    rank, ids = dist.get_rank(), torch.tensor([0])
+
+    def fail(_):
+        raise MemoryError
+
+    for shard in [], ["weight"]:
+        model, factor = four_rows(*shard), torch.ones(1, requires_grad=True).clone()
+        factor.register_hook(fail)
+        with pytest.raises(MemoryError):
+            (factor * model(ids)).sum().backward()
+        model.zero_grad()
+        model(ids + 3).sum().backward()
+        assert whole(model.weight.grad).flatten().tolist() == [0, 0, 0, 1]
+
+        two_models = four_rows(*shard), four_rows(*shard)
+        with pytest.raises(RuntimeError, match="but not on rank"):
+            two_models[rank](ids).sum().backward()
+    with pytest.raises(RuntimeError, match="copy of one whose tables"):
+        copy.deepcopy(model)(ids)
+
+    model = four_rows()
+    nn.init.constant_(model.weight, rank)
+    with pytest.raises(RuntimeError, match="differs from rank to rank"):
+        model(ids).sum().backward()
+
+    model = distribute_tables(Model())
+    nn.init.constant_(model.sequence.weight, rank + 7)  # as if rank 0 alone had loaded it
+    wrapped = DistributedDataParallel(model)
+    wrapped(*batch(0, 0)).backward()
+    assert (model.sequence.weight == 7).all()
+    with torch.no_grad():
+        assert copy.deepcopy(wrapped)(*batch(0, 0)) == model(*batch(0, 0))
+    with pytest.raises(NotImplementedError, match="empty batches"), wrapped.join():
+        wrapped(*batch(0, 0))
+
+    model = distribute_tables(Model())
+    alone, _ = dist.new_subgroups(1)
+    with pytest.raises(ValueError, match="the mesh of DDP's process_group"):
+        DistributedDataParallel(model, process_group=alone)(*batch(0, 0))
+    model.sequence = nn.Embedding(30, 2)
+    with pytest.raises(RuntimeError, match="was replaced"):
+        DistributedDataParallel(model)(*batch(0, 0))
+
+
+def test_failed_passes_several_models_and_changes_after_the_call():
+    ranks.run(2, what_could_part_the_ranks_silently, fresh=True)
+
+
 def traffic(rows, shard):
     """The bytes of each collective of a step."""
     sizes, sent = [], dist.all_to_all_single
@@ -371,12 +424,14 @@ def traffic(rows, shard):
         dense_emb.EmbeddingBags(tables), [f"t{n}_weight" for n in range(shard)]
     )
     _optimizer = optim.SGD(bags.parameters())
+    given = torch.arange(600) % 10 * (rows // 10), torch.arange(61) * 10
+    bags(*given).sum().backward()  # the first also compares the replicas
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             dist, "all_to_all_single", lambda *a, **k: sizes.append(a[1].nbytes) or sent(*a, **k)
         )
         patch.delattr(dist, "all_reduce")
-        bags(torch.arange(600) % 10 * (rows // 10), torch.arange(61) * 10).sum().backward()
+        bags(*given).sum().backward()
     return sizes
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from dense_emb._core.options import LookupOptions
@@ -40,12 +41,21 @@ def before_forward(module: nn.Module, _: Any) -> None:
     """A hook of the model and of its modules of tables. A pickle of them names it."""
     if distribution := distribution_of(module):
         distribution.prepare_forward(module)
-    elif running_ddp() is not None:
+    elif any([hasattr(p, "placements") and DISTRIBUTION in vars(p) for p in _own(module)]):
+        raise RuntimeError(
+            "this model is a copy of one whose tables dense_emb has sharded, and cannot reach the "
+            "other ranks. Build another, call distribute_tables on it, and load the state dict"
+        )
+    elif running_ddp() is not None and torch.is_grad_enabled():
         raise RuntimeError(
             "this model is a copy of one that was given to dense_emb's distribute_tables, so DDP "
-            "passes its tables by, and nothing exchanges their gradients. Call distribute_tables "
+            "ignores its tables, and nothing exchanges their gradients. Call distribute_tables "
             "on the copy"
         )
+
+
+def _own(module: nn.Module) -> list[nn.Parameter]:
+    return list(module.parameters(recurse=False))
 
 
 def release(module: nn.Module) -> None:

@@ -345,6 +345,11 @@ def running_ddp() -> Any:
     return getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
 
 
+def is_joining(ddp: Any) -> bool:
+    """Whether it is inside its `join()`."""
+    return ddp._join_config.enable
+
+
 def expects_sparse_gradient(ddp: Any) -> dict[Tensor, bool]:
     """For each parameter whose gradient `ddp` reduces."""
     return dict(zip(*ddp._build_params_for_reducer(), strict=True))

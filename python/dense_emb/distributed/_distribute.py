@@ -1,6 +1,7 @@
 """`distribute_tables`: checks a model, places its tables, and watches its backward passes."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ from dense_emb._ops.sources import NO_TABLE, Backward, GradientSource
 from dense_emb._tables.loading import CheckedLoading
 from dense_emb._tables.rows import is_dtensor
 from dense_emb._transforms.copying import require_module
+from dense_emb.distributed._agreement import check_equal_replicas, check_wrapper
 from dense_emb.distributed._gradient_exchange import exchange_gradients
 from dense_emb.distributed._messages import Message, exchange, new_buffer, report_failure
 from dense_emb.distributed._row_shards import sharded_lookup
@@ -37,12 +39,13 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _BROADCAST_ELEMENTS = 1 << 24  # at once, where they must be copied first
 _STARTING = "distributing a model's tables"
+_calls = itertools.count(1)
 
 
 def distribute_tables(
     model: Model, shard: Iterable[str] = (), mesh: DeviceMesh | None = None
 ) -> Model:
-    """Trains the tables of `model` on all ranks' batches, and has DDP pass them by.
+    """Trains the tables of `model` on all ranks' batches, and makes DDP ignore them.
 
     Every rank calls it, on the module that DDP will wrap, before making the optimizer. After each
     backward, a table's gradient is the mean of the ranks' gradients, and is still lazy.
@@ -69,7 +72,8 @@ def distribute_tables(
         report_failure(mesh)
         raise
     facts = [[n, t in sharded, str(t.dtype), t.is_meta, *t.shape] for t, n in names.items()]
-    for rank, (theirs, _) in enumerate(exchange([Message(facts)] * mesh.size(), mesh, _STARTING)):
+    answers = exchange([Message([next(_calls), facts])] * mesh.size(), mesh, _STARTING)
+    for rank, ((_, theirs), _) in enumerate(answers):
         if theirs != facts:
             raise ValueError(
                 f"distribute_tables needs the same tables and the same shard on every rank, but "
@@ -84,7 +88,7 @@ def distribute_tables(
             model.get_submodule(owner).register_parameter(key, placed)
     every_name = [name for own in names.values() for name in own]
     torch_private.have_ddp_ignore(model, every_name)
-    _Tables(model, names, sharded, mesh).broadcast_new_tables()
+    _Tables(model, names, sharded, mesh, call=answers[0].facts[0]).broadcast_new_tables()
     return model
 
 
@@ -149,11 +153,24 @@ def _sharded(table: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     return nn.Parameter(placed, requires_grad=table.requires_grad)
 
 
+class _Pass:
+    """What a backward has brought. Its callback alone holds it, so a failed one leaves nothing."""
+
+    def __init__(self, ranks: int) -> None:
+        self.versions: dict[int, int] = {}  # by `id`, of the parameters that have a new gradient
+        self.to_owners: list[list[tuple[Backward, list[Any]]]] = [[] for _ in range(ranks)]
+
+
 class _Tables(Distribution):
     """The modules hold it. It finds the tables through them, since a table may be replaced."""
 
     def __init__(
-        self, model: nn.Module, names: dict[Tensor, list[str]], sharded: set[Tensor], mesh: Any
+        self,
+        model: nn.Module,
+        names: dict[Tensor, list[str]],
+        sharded: set[Tensor],
+        mesh: Any,
+        call: int,
     ) -> None:
         self._mesh, self._model = mesh, weakref.ref(model)
         self._places = []  # for each name: its module, its key there, and whether it is sharded
@@ -162,9 +179,11 @@ class _Tables(Distribution):
                 self._places.append((weakref.ref(model.get_submodule(path)), key, table in sharded))
         self._not_broadcast: set[int] = set()  # the `id`s of replicas that may differ
         self._watches_every_parameter = False
-        self._due: set[int] = set()  # the backward passes that will end with an exchange
-        self._versions: dict[int, int] = {}  # by `id`, of the tables that have a new gradient
-        self._to_owners: list[list[tuple[Backward, list[Any]]]] = [[] for _ in range(mesh.size())]
+        self._names = [name for own in names.values() for name in own]
+        self._whose = f"of model {call}"  # so that the ranks never take one model for another
+        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # the DDPs that have run it
+        self._are_replicas_checked = False
         for module in dict.fromkeys([model, *[module for _, module in _modules_of_tables(model)]]):
             release(module)
             vars(module)[DISTRIBUTION] = self
@@ -213,6 +232,8 @@ class _Tables(Distribution):
             self._follow_outside_graph()
         if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return
+        if module is self._model() and (ddp := torch_private.running_ddp()) is not None:
+            self._meet_wrapper(ddp)
         if self._not_broadcast or not self._watches_every_parameter:
             self._watch_every_parameter()
             self.broadcast_new_tables()
@@ -221,6 +242,18 @@ class _Tables(Distribution):
                 "DistributedDataParallel would still reduce a table that dense_emb exchanges. Call "
                 "distribute_tables on the very module that DDP wraps, before it does"
             )
+
+    def _meet_wrapper(self, ddp: Any) -> None:
+        if torch_private.is_joining(ddp):
+            raise NotImplementedError(
+                "dense_emb's distribute_tables does not work under join(). Give a rank that has "
+                "run out of data empty batches"
+            )
+        if ddp not in self._wrappers:
+            check_wrapper(ddp, self.tables(), self._names, self._mesh)
+            self._wrappers.add(ddp)
+            # DDP has just done so for the other parameters. Rank 0 alone may have loaded them.
+            self._not_broadcast.update([id(t) for t in self.tables() if not is_dtensor(t)])
 
     @torch.compiler.disable
     def _follow_outside_graph(self) -> None:
@@ -246,26 +279,27 @@ class _Tables(Distribution):
     def lookup(self, options: LookupOptions, inputs: Inputs, weights: list[Tensor]) -> Tensor:
         numbers = {id(table): number for number, table in enumerate(self.tables())}
         purpose = f"looking up in the tables {[numbers.get(id(weight)) for weight in weights]}"
-        purpose += f", for {len(options.layout.feature_tables)} features"
+        purpose += f" {self._whose}, for {len(options.layout.feature_tables)} features"
         return sharded_lookup(options, inputs, weights, purpose, self._send_to_owners)
 
     def _send_to_owners(self, backwards: list[Backward], tables: list[Any]) -> None:
-        for table in tables:
-            if table is not None:
-                self.note_gradient(table)
-        for waiting, backward in zip(self._to_owners, backwards, strict=True):
+        trained = [self.note_gradient(table) for table in tables if table is not None]
+        for waiting, backward in zip(
+            trained[0].to_owners if trained else (), backwards, strict=False
+        ):
             waiting.append((backward, tables))
 
-    def note_gradient(self, parameter: Tensor) -> None:
-        if (backward := torch_private.running_backward()) not in self._due:
-            self._due.add(backward)
-            torch_private.after_backward(functools.partial(self._exchange, backward))
-        self._versions.setdefault(id(parameter), version_of(parameter))
+    def note_gradient(self, parameter: Tensor) -> _Pass:
+        backward = torch_private.running_backward()
+        if (running := self._passes.get(backward)) is None:
+            running = self._passes[backward] = _Pass(self._mesh.size())
+            torch_private.after_backward(functools.partial(self._exchange, running))
+        running.versions.setdefault(id(parameter), version_of(parameter))
+        return running
 
-    def _exchange(self, backward: int) -> None:
-        self._due.discard(backward)
-        versions, waiting, tables = self._versions, self._to_owners, self.tables()
-        self._versions, self._to_owners = {}, [[] for _ in waiting]
+    def _exchange(self, ended: _Pass) -> None:
+        versions, waiting, tables = ended.versions, ended.to_owners, self.tables()
+        purpose = f"exchanging the gradients {self._whose}"
         numbers = {id(table): number for number, table in enumerate(tables)}
         used = {numbers[key] for key in versions.keys() & numbers.keys()}
         for table in [tables[number] for number in used if not is_dtensor(tables[number])]:
@@ -279,7 +313,11 @@ class _Tables(Distribution):
             [GradientSource(b, [numbers.get(id(t), NO_TABLE) for t in of]) for b, of in own]
             for own in waiting
         ]
-        exchange_gradients(tables, used, to_owners, self._mesh)
+        if not self._are_replicas_checked:
+            replicas = [t for t in tables if not is_dtensor(t) and id(t) not in self._not_broadcast]
+            check_equal_replicas(replicas, self._mesh, f"{purpose} for the first time")
+            self._are_replicas_checked = True
+        exchange_gradients(tables, used, to_owners, self._mesh, purpose)
         if self._not_broadcast or not self._watches_every_parameter:  # a compiled forward did not
             self._watch_every_parameter()
             self.broadcast_new_tables()

@@ -48,7 +48,11 @@ class Exchanged(Backward):
 
 @torch.no_grad()
 def exchange_gradients(
-    tables: list[Any], used: set[int], to_owners: list[list[GradientSource]], mesh: DeviceMesh
+    tables: list[Any],
+    used: set[int],
+    to_owners: list[list[GradientSource]],
+    mesh: DeviceMesh,
+    purpose: str,
 ) -> None:
     """A source's `tables` give, for each of its weight tensors, a place in `tables`.
 
@@ -61,7 +65,7 @@ def exchange_gradients(
     to_all = list(_new_sources(tables, sent, ranks))
     messages = [_message(sent, to_all + own, 1 / ranks) for own in to_owners]
     terms: list[list[Term]] = [[] for _ in tables]
-    for (theirs, described), tensors in exchange(messages, mesh, "exchanging gradients"):
+    for (theirs, described), tensors in exchange(messages, mesh, purpose):
         sent = list(map(max, sent, theirs))
         for number, (options, targets) in enumerate(described):
             *inputs, gradient, max_indices = tensors[5 * number : 5 * number + 5]
