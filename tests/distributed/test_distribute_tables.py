@@ -388,6 +388,8 @@ def what_could_part_the_ranks_silently():
     with pytest.raises(RuntimeError, match="copy of one whose tables"):
         copy.deepcopy(model)(ids)
 
+    model(ids).add_(1).sum().backward()  # the output may be changed in place
+
     model = four_rows()
     nn.init.constant_(model.weight, rank)
     with pytest.raises(RuntimeError, match="differs from rank to rank"):

@@ -45,14 +45,21 @@ def sharded_lookup(
     batch, layout = BatchByFeature(options, inputs), options.layout
     features, own, own_inputs = batch.select(sharded)
     pooled = _pool_shards(own, own_inputs, [weights[t] for t in sharded], purpose, send)
-    blocks = dict(zip(features, pooled, strict=True))
+    pooled = cast(pooled, options.output_dtype)
+    if len(features) == len(layout.feature_tables):
+        # Only a batch from several ranks is laid out otherwise than `select` leaves it.
+        is_laid_out = own.layout.batch_sizes == layout.batch_sizes
+        return (
+            pooled
+            if is_laid_out
+            else join_output(blocks_of(pooled, own.layout), layout.batch_sizes)
+        )
+    blocks = dict(zip(features, blocks_of(pooled, own.layout), strict=True))
     features, own, own_inputs = batch.select(replicated)
-    if features:
-        tables = [weights[table] for table in replicated]
-        output = lookup(own_inputs, own.layout, tables, options.output_dtype, report_faults=False)
-        blocks.update(zip(features, blocks_of(output, own.layout), strict=True))
-    in_order = [cast(blocks[feature], options.output_dtype) for feature in range(len(blocks))]
-    return join_output(in_order, layout.batch_sizes)
+    tables = [weights[table] for table in replicated]
+    output = lookup(own_inputs, own.layout, tables, options.output_dtype, report_faults=False)
+    blocks.update(zip(features, blocks_of(output, own.layout), strict=True))
+    return join_output([blocks[feature] for feature in range(len(blocks))], layout.batch_sizes)
 
 
 def _check_batch(options: LookupOptions, inputs: Inputs, weights: list[Any]) -> None:
@@ -78,8 +85,8 @@ def _pool_shards(
     tables: list[Any],
     purpose: str,
     send: SendGradients,
-) -> list[Tensor]:
-    """Each feature's `[batch, width]`, not yet rounded."""
+) -> Tensor:
+    """Not yet rounded."""
     layout, mesh = options.layout, tables[0].device_mesh
     weights = inputs.sample_weights  # applied here, where their gradient is needed
     # Routing reads no table, so it has kernels for a float64 one too.
@@ -94,12 +101,13 @@ def _pool_shards(
     own = plain_layout(shapes, list(features), modes, layout.batch_sizes, flat=True)
     weights = None if weights is None else weights[routes.positions]
     segments = Inputs(routes.segments, routes.segment_offsets, weights)
-    blocks = blocks_of(lookup(segments, own, [returned], report_faults=False), own)
+    sums = lookup(segments, own, [returned], report_faults=False)
+    if MEAN not in layout.feature_modes:
+        return sums
+    blocks = blocks_of(sums, own)
     sizes = routes.bag_sizes.clamp(min=1)[:, None].split([len(block) for block in blocks])
-    return [
-        b / n if m == MEAN else b
-        for b, n, m in zip(blocks, sizes, layout.feature_modes, strict=True)
-    ]
+    parts = zip(blocks, sizes, layout.feature_modes, strict=True)
+    return join_output([b / n if mode == MEAN else b for b, n, mode in parts], own.batch_sizes)
 
 
 @dataclass
