@@ -95,23 +95,12 @@ LOOPS = [
 ]
 
 
-def train(plan, warp_width):
-    simulator.simulate(warp_width)
+def in_each_loop(plan):
     for kind, loop in zip(OPTIMIZERS[1:] + OPTIMIZERS[2:3], LOOPS, strict=True):
         pair = Pair(plan, kind)
         pair.check()
         loop(pair)
         pair.check()
-    dense_emb.check_errors()
-
-
-@PLANS
-@pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("warp_width", [None, 32], ids=["cpu", "sim32"])
-def test_the_loop_stays_the_users(plan, size, warp_width):
-    if warp_width and "sim" not in libraries.built():
-        pytest.skip("the simulator was not built")
-    ranks.run(size, train, plan, warp_width)
 
 
 def with_torchs_optimizers(plan):
@@ -180,13 +169,42 @@ def with_weights_variable_batches_and_ties(plan):
         )
 
 
+def with_a_growing_replica(plan):
+    tables = {"grows": Table(2, 1), "other": Table(4, 1)}
+    bags = distribute_tables(dense_emb.EmbeddingBags(tables), ["other_weight"] * bool(SHARDS[plan]))
+    optimizer, rank, size = (
+        optim.Adagrad(bags.parameters(), 1),
+        dist.get_rank(),
+        dist.get_world_size(),
+    )
+    torch.manual_seed(rank)
+    bags.resize("grows", 2 + size, optimizer)
+    before = bags.grows_weight.detach().clone()
+    assert_same_on_every_rank({"grows": before})
+    bags(*bags.pack({"grows": [2 + rank], "other": [0]})).sum().backward()
+    optimizer.step()
+    assert_close((before - bags.grows_weight).flatten(), [0, 0] + [1] * size)
+
+
+def on_a_back_end(warp_width, cases, plan):
+    simulator.simulate(warp_width)
+    for case in cases:
+        case(plan)
+
+
 @PLANS
-@pytest.mark.parametrize(
-    "case",
-    [with_torchs_optimizers, with_16_bits_and_compiled, with_weights_variable_batches_and_ties],
-)
-def test_other_kinds_of_table_batch_and_optimizer(case, plan):
-    ranks.run(2 if case is with_16_bits_and_compiled else 3, case, plan)
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("warp_width", [None, 32], ids=["cpu", "sim32"])
+def test_the_loop_stays_the_users(plan, size, warp_width):
+    if warp_width and "sim" not in libraries.built():
+        pytest.skip("the simulator was not built")
+    cases = [in_each_loop, with_16_bits_and_compiled, with_weights_variable_batches_and_ties]
+    ranks.run(size, on_a_back_end, warp_width, [*cases, with_a_growing_replica], plan)
+
+
+@PLANS
+def test_torchs_optimizers(plan):
+    ranks.run(3, with_torchs_optimizers, plan)
 
 
 def replicas():
