@@ -15,7 +15,9 @@ struct alignas(64) Lane {
   int64_t to_own_numbers;
   int32_t last_bag;
 
-  bool starts_segment(int32_t bag, bool by_id) { return std::exchange(last_bag, bag) != bag || by_id; }
+  bool starts_segment(int32_t bag, bool by_id) {
+    return std::exchange(last_bag, bag) != bag || by_id;
+  }
 };
 
 class Router {
@@ -59,7 +61,8 @@ class Router {
         segments += counted.segments;
       }
     }
-    std::partial_sum(first_by_position_.begin(), first_by_position_.end(), first_by_position_.begin());
+    std::partial_sum(first_by_position_.begin(), first_by_position_.end(),
+                     first_by_position_.begin());
     routes.first_segments[routing_.ranks * features] = segments;
     routes.segment_starts[segments] = ids;
     routes.segment_offsets[routing_.bags.count] = segments;

@@ -1,8 +1,7 @@
 // One stable sort by owner. Segments are then numbered twice: in that order, and by position.
-#include "gpu/routing/route_ids.h"
-
 #include "gpu/common/block_scan.h"
 #include "gpu/common/descriptors.h"
+#include "gpu/routing/route_ids.h"
 
 namespace dense_emb::gpu {
 namespace {
@@ -13,8 +12,8 @@ DE_DEVICE int32_t feature_of(const Features& features, int32_t bag) {
   return features.find(bag, [](const RoutedFeature& feature) { return feature.first_bag; });
 }
 
-// A thread for each id, which finds its bag and its owner. The search gives rising bags whatever the
-// offsets are, so bad ones cannot lead a later kernel out of bounds.
+// A thread for each id, which finds its bag and its owner. The search gives rising bags whatever
+// the offsets are, so bad ones cannot lead a later kernel out of bounds.
 struct FindOwners {
   IndexArray ids;
   Bags bags;
@@ -52,7 +51,9 @@ struct Sorted {
   DE_DEVICE int32_t bag(int64_t i) const { return load(bag_of_id + position(i)); }
 };
 
-DE_DEVICE uint32_t before(const uint32_t* sums, int64_t i) { return i > 0 ? load(sums + i - 1) : 0; }
+DE_DEVICE uint32_t before(const uint32_t* sums, int64_t i) {
+  return i > 0 ? load(sums + i - 1) : 0;
+}
 
 // A thread for each sorted id, which writes 1 in both orders if it starts a segment.
 struct MarkSegments {
