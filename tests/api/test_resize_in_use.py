@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -180,3 +181,14 @@ def test_while_another_thread_uses_the_table(backend, work):
         finally:
             ended.set()
         used.result()
+
+
+@pytest.mark.parametrize("by_resize", [False, True])
+def test_a_gradient_is_freed_only_when_other_threads_can_no_longer_reach_it(by_resize):
+    bags, seen = make_bags(), []
+    optimizer = optim.SGD(bags.parameters())
+    bags.a_weight.grad = torch.ones_like(bags.a_weight)
+    weakref.finalize(bags.a_weight.grad, lambda: seen.append(bags.a_weight.grad))
+    bags.resize("a", 9, optimizer) if by_resize else optimizer.zero_grad()
+    assert len(seen) == 1
+    assert seen[0] is bags.a_weight.grad

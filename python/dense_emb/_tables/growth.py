@@ -42,7 +42,8 @@ def grow(name: str, weight: Tensor, rows: int, std: float, optimizer: Optimizer 
     prefer_huge_pages(table)
     table[: len(old)] = old
     new_rows = table[len(old) :].normal_(std=std)
-    gradient = None if weight.grad is None else _extended(weight.grad, rows, 0)
+    old_gradient = weight.grad  # held, since torch's setter is unsafe in threads if it frees it
+    gradient = None if old_gradient is None else _extended(old_gradient, rows, 0)
     states = _grown_states(weight, new_rows, optimizers)
     other_dtype = old.new_empty(0, 0, dtype=torch.complex64)
 

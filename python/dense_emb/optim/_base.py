@@ -123,7 +123,8 @@ class RowOptimizer(torch.optim.Optimizer):
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
             for parameter in group["params"]:
-                parameter.grad = None
+                # Freed inside torch's setter, it could be freed again by another thread's.
+                _held, parameter.grad = parameter.grad, None
 
     def _check_flattening(self) -> None:
         """Before any gradient, so that a rank whose shards are empty refuses too."""
