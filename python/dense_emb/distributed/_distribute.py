@@ -107,8 +107,8 @@ def _find_tables(model: nn.Module, shard: Any) -> tuple[dict[Tensor, list[str]],
     owned: dict[str, Any] = {}
     for prefix, module in _modules_of_tables(model):
         for key in module._table_options():
-            name, (path, _, own) = f"{prefix}.{key}".removeprefix("."), key.rpartition(".")
-            owned[name] = table = registered_tensor(module.get_submodule(path), own)
+            name = f"{prefix}.{key}".removeprefix(".")
+            owned[name] = table = _parameter(module, key)
             if why := _why_not(module, table):
                 raise ValueError(f"distribute_tables cannot take {name!r}: {why}")
     owned = {name: table for name, table in owned.items() if table.is_floating_point()}
@@ -234,14 +234,17 @@ class _Tables(Distribution):
             return
         if module is self._model() and (ddp := torch_private.running_ddp()) is not None:
             self._meet_wrapper(ddp)
-        if self._not_broadcast or not self._watches_every_parameter:
-            self._watch_every_parameter()
-            self.broadcast_new_tables()
+        self._adopt_new_parameters()
         if tables and reduced_by_running_ddp([_parameter(module, key) for key in tables]):
             raise RuntimeError(
                 "DistributedDataParallel would still reduce a table that dense_emb exchanges. Call "
                 "distribute_tables on the very module that DDP wraps, before it does"
             )
+
+    def _adopt_new_parameters(self) -> None:
+        if self._not_broadcast or not self._watches_every_parameter:
+            self._watch_every_parameter()
+            self.broadcast_new_tables()
 
     def _meet_wrapper(self, ddp: Any) -> None:
         if torch_private.is_joining(ddp):
@@ -283,11 +286,13 @@ class _Tables(Distribution):
         return sharded_lookup(options, inputs, weights, purpose, self._send_to_owners)
 
     def _send_to_owners(self, backwards: list[Backward], tables: list[Any]) -> None:
-        trained = [self.note_gradient(table) for table in tables if table is not None]
-        for waiting, backward in zip(
-            trained[0].to_owners if trained else (), backwards, strict=False
-        ):
-            waiting.append((backward, tables))
+        running = None
+        for table in tables:
+            if table is not None:
+                running = self.note_gradient(table)
+        if running is not None:
+            for waiting, backward in zip(running.to_owners, backwards, strict=True):
+                waiting.append((backward, tables))
 
     def note_gradient(self, parameter: Tensor) -> _Pass:
         backward = torch_private.running_backward()
@@ -318,9 +323,7 @@ class _Tables(Distribution):
             check_equal_replicas(replicas, self._mesh, f"{purpose} for the first time")
             self._are_replicas_checked = True
         exchange_gradients(tables, used, to_owners, self._mesh, purpose)
-        if self._not_broadcast or not self._watches_every_parameter:  # a compiled forward did not
-            self._watch_every_parameter()
-            self.broadcast_new_tables()
+        self._adopt_new_parameters()  # which a compiled forward has not done
 
 
 def _parameter(module: nn.Module, key: str) -> Any:

@@ -50,7 +50,7 @@ class BatchByFeature:
         )
         options = replace(self.options, layout=own, include_last_offset=True, lazy=None)
         lengths = _pieces(self.offsets.diff(), self.first_bags, features)
-        offsets = torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)
+        offsets = offsets_of(lengths)
         weights = None if self.weights is None else _pieces(self.weights, self.first_ids, features)
         return (
             features,
@@ -71,6 +71,10 @@ class BatchByFeature:
                 ids_before += self.id_count(f)
             max_indices = join_output(moved, sizes)
         return Backward(options, inputs, gradient, max_indices)
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)
 
 
 def _pieces(values: Tensor, firsts: list[int], features: list[int]) -> Tensor:

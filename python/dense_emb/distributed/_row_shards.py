@@ -25,7 +25,7 @@ from dense_emb._ops.route_ids import Routes, route_ids, rows_per_shard
 from dense_emb._ops.sources import Backward
 from dense_emb._tables.rows import is_dtensor
 from dense_emb.distributed._collectives import cast
-from dense_emb.distributed._features import BatchByFeature
+from dense_emb.distributed._features import BatchByFeature, offsets_of
 from dense_emb.distributed._messages import Message, exchange, new_buffer, report_failure
 
 # Takes a backward for each rank, and the table of each of their layouts' tables.
@@ -140,7 +140,7 @@ class _Trip:
         tables = self.options.layout.feature_tables * self.mesh.size()
         shapes, sizes = [n for s in shards for n in s.shape], [n for own in counts for n in own]
         layout = plain_layout(shapes, tables, [SUM] * len(tables), sizes)
-        inputs, dtype = Inputs(ids, _offsets(lengths), None), sum_dtype(shards[0].dtype)
+        inputs, dtype = Inputs(ids, offsets_of(lengths), None), sum_dtype(shards[0].dtype)
         return lookup(inputs, layout, shards, dtype, report_faults=False), list(counts)
 
     def combine(self, sums: Tensor, counts: list[list[int]]) -> Tensor:
@@ -169,13 +169,9 @@ class _Trip:
             own = own._replace(feature_padding=[padding] * len(counts))
             options = replace(self.options, layout=own, output_dtype=gradient.dtype)
             backwards.append(
-                Backward(options, Inputs(ids, _offsets(lengths), None), gradients[rank])
+                Backward(options, Inputs(ids, offsets_of(lengths), None), gradients[rank])
             )
         return backwards
-
-
-def _offsets(lengths: Tensor) -> Tensor:
-    return torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)
 
 
 def _transposed(values: Tensor, sizes: list[list[int]]) -> Tensor:
