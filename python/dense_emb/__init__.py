@@ -12,6 +12,7 @@ from dense_emb._modules import torch_bags as _torch_bags  # noqa: F401 - registe
 from dense_emb._modules.embedding import Embedding, embedding
 from dense_emb._modules.embedding_bag import EmbeddingBag, embedding_bag
 from dense_emb._modules.embedding_bags import EmbeddingBags
+from dense_emb._modules.embedding_sequences import EmbeddingSequences
 from dense_emb._modules.functional import embedding_bags
 from dense_emb._runtime import simulator as _simulator  # noqa: F401 - reads DENSE_EMB_SIMULATE
 from dense_emb._runtime.errors import check_errors
@@ -34,6 +35,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBags",
+    "EmbeddingSequences",
     "Table",
     "check_errors",
     "convert",

@@ -1,22 +1,19 @@
-"""`EmbeddingBags`: named tables and features."""
+"""`EmbeddingBags`: named tables and features, with a row for each bag."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dense_emb._autograd.distribution import distribution_of
-from dense_emb._autograd.router import lookup
-from dense_emb._core.arguments import as_int, padding_row, table_shapes
-from dense_emb._core.dtypes import check_float_dtype
-from dense_emb._modules.named_tables import NamedTables
+from dense_emb._core.arguments import table_shapes
+from dense_emb._modules.float_tables import FloatTables
+from dense_emb._modules.named_tables import NamedBags
 from dense_emb._ops.inputs import Inputs
-from dense_emb._tables.rows import TableRows, is_dtensor
 from dense_emb._tables.table import Table
 
 
-class EmbeddingBags(NamedTables):
+class EmbeddingBags(FloatTables, NamedBags):
     """Pooled lookups in many tables, in one call.
 
     Each table is a parameter named `<table>_weight`. `reset_parameters` gives its first values.
@@ -43,73 +40,16 @@ class EmbeddingBags(NamedTables):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        features = {name: name for name in tables} if features is None else features
-        _check_names(tables, features)
-        check_float_dtype(dtype, "dtype")
-        check_float_dtype(output_dtype, "output_dtype")
-        super().__init__(tables, features, output_dtype, spare_indices)
+        super().__init__(tables, features, output_dtype, spare_indices, device, dtype)
         self.sparse = sparse
         self._sharded_lookup: Callable[..., Tensor] | None = None  # EmbeddingBagsParallel sets it
 
-        for name, table in zip(self._weight_names, tables.values(), strict=True):
-            shape = table.num_embeddings, table.embedding_dim
-            self.register_parameter(
-                name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-            )
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draws the tables from N(0, init_std²), and zeroes their padding rows.
-
-        With distributed tables, every rank must call it.
-        """
-        for table, weight in zip(self._tables.values(), self.weights.values(), strict=True):
-            TableRows(weight).reset(table.init_std)
-        # Only now, since tied tables may have different padding rows.
-        for table, weight in zip(self._tables.values(), self.weights.values(), strict=True):
-            if table.padding_idx is not None:
-                TableRows(weight).zero_row(padding_row(table.padding_idx, table.num_embeddings))
-
     def _pool(self, inputs: Inputs, weights: list[Tensor], batch_sizes: Any) -> Tensor:
+        if self._sharded_lookup is None:
+            return super()._pool(inputs, weights, batch_sizes)
         layout = self._layout(table_shapes(weights), batch_sizes)
-        names, dtype, sparse = self._feature_names, self.output_dtype, self.sparse
-        if self._sharded_lookup is not None:
-            return self._sharded_lookup(inputs, layout, weights, dtype, sparse, names)
-        others = [weight for weight in weights if type(weight) is not nn.Parameter]
-        if others and any([is_dtensor(w) and not distribution_of(w) for w in others]):
-            raise TypeError(
-                "a table is a DTensor, which needs dense_emb.distributed.EmbeddingBagsParallel. "
-                "Under fully_shard, call the module itself, not its forward, and shard a module "
-                "that holds both it and its selections"
-            )
-        return lookup(inputs, layout, weights, dtype, sparse, feature_names=names, module=self)
-
-    def resize(
-        self, table: str, num_embeddings: int, optimizer: torch.optim.Optimizer | None = None
-    ) -> None:
-        """Grows a table to `[num_embeddings, embedding_dim]`.
-
-        The old rows and the padding row stay where they are. New rows are drawn with `init_std`.
-        The parameter stays the same object, so selections and tied tables grow too.
-
-        Args:
-            optimizer: the one that trains the table. Its state is kept, and starts afresh for the
-                new rows. One that steps in the backward is found without this.
-
-        Raises:
-            ValueError: for a table that is hashed, sharded, parametrized, in shared memory or a
-                mapped file, or a view of a larger buffer.
-
-        Example:
-            >>> bags.resize("items", len(bags.weights["items"]) + 500, optimizer)
-        """
-        if table not in self._tables:
-            raise ValueError(f"table is {table!r}, but the tables are {list(self._tables)}")
-        rows = as_int(num_embeddings, "num_embeddings")
-        weight = self._stored_weight(table, "resized")
-        if any(t.hashed and self._registered_weight(n) is weight for n, t in self._tables.items()):
-            raise ValueError(f"table {table!r} is hashed, so a new size would move every id")
-        TableRows(weight).grow(table, self._tables[table], rows, optimizer)
+        options = self.output_dtype, self.sparse, self._feature_names
+        return self._sharded_lookup(inputs, layout, weights, *options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -129,25 +69,3 @@ class EmbeddingBags(NamedTables):
         )
         empty._sharded_lookup = self._sharded_lookup
         return empty
-
-    def _width(self, table: str) -> int:
-        """As in `forward`, the parameter decides, since it may have been replaced by another."""
-        weight = self._registered_weight(table)
-        return super()._width(table) if weight is None else weight.shape[1]
-
-
-def _check_names(tables: Mapping[str, Table], features: Mapping[str, str]) -> None:
-    if not isinstance(tables, Mapping) or not isinstance(features, Mapping):
-        raise TypeError("tables and features must be dicts, keyed by name")
-    if not tables or not features:
-        raise ValueError("tables and features must each have at least one entry")
-    for name, table in tables.items():
-        if not isinstance(name, str) or "." in name:
-            raise ValueError(f"tables has the name {name!r}, but needs strings without a dot")
-        if not isinstance(table, Table):
-            raise TypeError(f"tables[{name!r}] is a {type(table).__name__}, but must be a Table")
-    for feature, name in features.items():
-        if name not in tables:
-            raise ValueError(
-                f"features[{feature!r}] is {name!r}, but the tables are {list(tables)}"
-            )

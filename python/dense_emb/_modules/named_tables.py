@@ -28,10 +28,10 @@ Self = TypeVar("Self", bound="NamedTables")
 
 
 class NamedTables(SharedTables, CheckedLoading):
-    """Gives `forward`, `pack`, `split`, `select` and `weights`.
+    """Gives `forward`, `pack`, `select` and `weights`.
 
     A subclass registers a parameter or buffer under each of `_weight_names`, and defines `_pool`
-    and `_empty_like`.
+    and `_empty_like`. It derives from `NamedBags` or `NamedSequences`, which decides its output.
     """
 
     __jit_unused_properties__ = ["weights"]  # noqa: RUF012
@@ -53,7 +53,7 @@ class NamedTables(SharedTables, CheckedLoading):
         self._weight_names = [f"{name}_weight" for name in tables]
         self._feature_names = join_names(list(features))
         self._feature_tables = [numbers[name] for name in features.values()]
-        self._feature_modes = [mode_number(table.mode) for table in read]
+        self._feature_modes = [self._mode_of(table) for table in read]
         self._feature_padding = [padding_row(t.padding_idx, t.num_embeddings) for t in read]
         described = zip(features, read, self._feature_padding, strict=True)
         hashed = [(name, t.num_embeddings, padding) for name, t, padding in described if t.hashed]
@@ -66,9 +66,10 @@ class NamedTables(SharedTables, CheckedLoading):
         per_sample_weights: Tensor | None = None,
         batch_sizes: BatchSizes | None = None,
     ) -> Tensor:
-        """Takes a `Batch`'s fields, and returns what `embedding_bags` does.
+        """Looks up a `Batch`'s fields.
 
-        That is `[batch, sum of the features' widths]`, or 1-D with `batch_sizes`.
+        Bags give `[batch, sum of the features' widths]`, or 1-D with `batch_sizes`, as
+        `embedding_bags` does. Sequences give `[ids, width]`.
         """
         self._require_current_weights()
         weights = parameters_of(self, self._weight_names)
@@ -78,22 +79,6 @@ class NamedTables(SharedTables, CheckedLoading):
     def weights(self) -> Mapping[str, nn.Parameter]:
         """Each table's `[num_embeddings, embedding_dim]` parameter, by the table's name."""
         return _Weights(self)
-
-    def split(self, output: Tensor, batch_sizes: BatchSizes | None = None) -> dict[str, Tensor]:
-        """Each feature's `[batch, width]`: a view, or with several ranks their blocks joined."""
-        require_tensor(output, "output")
-        widths = [self._width(name) for name in self._features.values()]
-        sizes = flatten_batch_sizes(batch_sizes, len(widths))
-        if any([size < 0 for size in sizes]):
-            raise ValueError(f"batch_sizes is {batch_sizes}, but every size must be 0 or more")
-        bags = output.shape[0] * len(widths) if output.dim() else 0
-        expected = output_shape(bags, widths, sizes)
-        if list(output.shape) != expected:
-            raise ValueError(
-                f"output has shape {list(output.shape)}, but with batch_sizes={batch_sizes} it "
-                f"must have {expected if sizes else f'[batch, {sum(widths)}]'}"
-            )
-        return dict(zip(self._features, split_output(output, widths, sizes), strict=True))
 
     def select(self: Self, features: Iterable[str]) -> Self:
         """A module with just these features, in this order, and the tables that they read.
@@ -125,6 +110,9 @@ class NamedTables(SharedTables, CheckedLoading):
     def extra_repr(self) -> str:
         lines = [f"{name}: {table}" for name, table in self._current_tables().items()]
         return "\n".join([*lines, f"features={self._features}"])
+
+    def _mode_of(self, table: Table) -> int:
+        raise NotImplementedError
 
     def _pool(self, inputs: Inputs, weights: list[Tensor], batch_sizes: Any) -> Tensor:
         raise NotImplementedError
@@ -174,6 +162,29 @@ class NamedTables(SharedTables, CheckedLoading):
                     table, num_embeddings=len(weight), padding_idx=_padding_from_start(table)
                 )
         return tables
+
+
+class NamedBags(NamedTables):
+    """The output has a row for each bag."""
+
+    def split(self, output: Tensor, batch_sizes: BatchSizes | None = None) -> dict[str, Tensor]:
+        """Each feature's `[batch, width]`: a view, or with several ranks their blocks joined."""
+        require_tensor(output, "output")
+        widths = [self._width(name) for name in self._features.values()]
+        sizes = flatten_batch_sizes(batch_sizes, len(widths))
+        if any([size < 0 for size in sizes]):
+            raise ValueError(f"batch_sizes is {batch_sizes}, but every size must be 0 or more")
+        bags = output.shape[0] * len(widths) if output.dim() else 0
+        expected = output_shape(bags, widths, sizes)
+        if list(output.shape) != expected:
+            raise ValueError(
+                f"output has shape {list(output.shape)}, but with batch_sizes={batch_sizes} it "
+                f"must have {expected if sizes else f'[batch, {sum(widths)}]'}"
+            )
+        return dict(zip(self._features, split_output(output, widths, sizes), strict=True))
+
+    def _mode_of(self, table: Table) -> int:
+        return mode_number(table.mode)
 
 
 def _padding_from_start(table: Table) -> int | None:

@@ -18,7 +18,7 @@ from dense_emb._core.torch_private import parameter_of, registered_tensor, repla
 from dense_emb._modules.embedding import Embedding, one_id_bags
 from dense_emb._modules.embedding_bag import EmbeddingBag, bag_inputs, jagged_parts, shrink_rows
 from dense_emb._modules.embedding_bags import EmbeddingBags
-from dense_emb._modules.named_tables import NamedTables
+from dense_emb._modules.named_tables import NamedBags
 from dense_emb._modules.registry import QUANTIZE, TO_TORCH, LeftAlone, change_class
 from dense_emb._ops.quantized_rows import quantize_table
 from dense_emb._tables.loading import CheckedLoading, Options
@@ -56,7 +56,7 @@ def _refuse_to_torch(_: nn.Module) -> NoReturn:
     )
 
 
-class QuantizedEmbeddingBags(Quantized, NamedTables):
+class QuantizedEmbeddingBags(Quantized, NamedBags):
     """An `EmbeddingBags` for inference. Each of its `weights` is `[num_embeddings, bytes]`."""
 
     _widths: list[int]
