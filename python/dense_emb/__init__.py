@@ -21,6 +21,7 @@ from dense_emb._tables.table import Table
 from dense_emb._transforms import rewrites as _rewrites  # noqa: F401 - for ONNX and AOTInductor
 from dense_emb._transforms.convert import convert
 from dense_emb._transforms.quantize import quantize
+from dense_emb._transforms.split_parameters import split_parameters
 from dense_emb._transforms.to_torch import to_torch
 
 _stored_names.install()
@@ -45,5 +46,6 @@ __all__ = [
     "empty_cache",
     "optim",
     "quantize",
+    "split_parameters",
     "to_torch",
 ]

@@ -259,6 +259,20 @@ def is_step_watched(optimizer: Any) -> bool:
         return True
 
 
+def optimizer_hooks(optimizer: Any, kind: str) -> list[Callable[..., Any]]:
+    """Those that `register_<kind>_hook` was given."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def checkpoints_state_maker() -> Callable[[Any], None] | None:
+    """The function with which a distributed checkpoint makes an optimizer's state, if that is what
+    called the caller."""
+    maker = getattr(
+        sys.modules.get("torch.distributed.checkpoint.state_dict"), "_init_optim_state", None
+    )
+    return maker if maker and sys._getframe(2).f_code is maker.__code__ else None
+
+
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, which would import the compiler, and that takes seconds."""
     return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
