@@ -11,6 +11,8 @@
 
 namespace dense_emb {
 
+struct RowChecksums;
+
 // What a back end borrows from its caller for the length of one call.
 class Context {
  public:
@@ -90,6 +92,8 @@ class Backend {
 
   // Fills `routing.routes`. Bad ids go nowhere, and a GPU records no fault: a lookup's check does.
   virtual Fault route_ids(const Routing& routing, Context& context) = 0;
+
+  virtual void row_checksums(const RowChecksums& job, Context& context) = 0;
 
   // The fault kept on the context's device, once. With `wait`, queued work finishes first.
   virtual Fault take_fault(bool /*wait*/, Context& /*context*/) { return {}; }

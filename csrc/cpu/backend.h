@@ -12,6 +12,7 @@ class CpuBackend final : public Backend {
                        Context& context) override;
   Fault sample_weight_gradient(const Lookup& lookup, const FloatArray& result,
                                Context& context) override;
+  void row_checksums(const RowChecksums& job, Context& context) override;
   Fault route_ids(const Routing& routing, Context& context) override;
 };
 

@@ -10,6 +10,7 @@ set(sources
   backward/table_gradient.cu
   backward/update_aligned_rows.cu
   backward/update_rows.cu
+  checksums/row_checksums.cu
   common/bag_walk.cu
   common/descriptors.cu
   forward/pool.cu

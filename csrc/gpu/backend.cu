@@ -6,6 +6,7 @@
 
 #include "gpu/backward/sample_weight_gradient.h"
 #include "gpu/backward/table_gradient.h"
+#include "gpu/checksums/row_checksums.h"
 #include "gpu/forward/pool.h"
 #include "gpu/routing/route_ids.h"
 
@@ -38,6 +39,11 @@ class GpuBackend final : public Backend {
     use_device(context.device);
     launch_route_ids(routing, context);
     return {};
+  }
+
+  void row_checksums(const RowChecksums& job, Context& context) override {
+    use_device(context.device);
+    launch_row_checksums(job, context);
   }
 
   Fault take_fault(bool wait, Context& context) override {
