@@ -22,6 +22,7 @@ from dense_emb._transforms import rewrites as _rewrites  # noqa: F401 - for ONNX
 from dense_emb._transforms.convert import convert
 from dense_emb._transforms.quantize import quantize
 from dense_emb._transforms.split_parameters import split_parameters
+from dense_emb._transforms.table_files import TableFiles
 from dense_emb._transforms.to_torch import to_torch
 
 _stored_names.install()
@@ -38,6 +39,7 @@ __all__ = [
     "EmbeddingBags",
     "EmbeddingSequences",
     "Table",
+    "TableFiles",
     "check_errors",
     "convert",
     "embedding",

@@ -211,6 +211,11 @@ def before_data_assignment(library: Any, hook: Callable[[Tensor, Tensor], None])
         library.impl(asked, kernel, "PythonTLSSnapshot")
 
 
+def intercept_sharing(storage: Any, function: Callable[..., Any]) -> None:
+    """`function` replaces both ways in which torch moves this storage to shared memory."""
+    storage._share_fd_cpu_ = storage._share_filename_cpu_ = function
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor of which this is a view."""
     return tensor._base

@@ -56,7 +56,16 @@ def _record_of(backward: Backward) -> _Record:
 class DeferredSum:
     """`scale` times the sum of `terms`; or `dense`, once its elements have been needed."""
 
-    __slots__ = "__weakref__", "capture", "dense", "held_bytes", "replay_scale", "scale", "terms"
+    __slots__ = (
+        "__weakref__",
+        "capture",
+        "dense",
+        "held_bytes",
+        "is_of_file",
+        "replay_scale",
+        "scale",
+        "terms",
+    )
 
     def __init__(self, terms: tuple[Term, ...] = (), dense: Tensor | None = None) -> None:
         self.terms = terms
@@ -65,6 +74,7 @@ class DeferredSum:
         self.held_bytes = 0  # by the terms, or 0 if not yet counted
         self.capture = 0  # that made it, or 0
         self.replay_scale: Tensor | None = None
+        self.is_of_file = False  # then it is dense only if that takes less memory than the terms
 
     def current_scale(self, like: Tensor) -> Tensor | None:
         """Whatever reads the terms multiplies their sum by this."""
@@ -129,7 +139,8 @@ class DeferredSum:
         else:
             self.terms += other.terms
         self.held_bytes = held_bytes
-        if self._holds_too_much(like) or (is_rescaled and count > _MAX_RESCALED_TERMS):
+        is_slow = is_rescaled and count > _MAX_RESCALED_TERMS and not self.is_of_file
+        if self._holds_too_much(like) or is_slow:
             self.make_dense(like, cause=None)
 
     def _count_bytes(self) -> int:
@@ -187,6 +198,11 @@ class DeferredSum:
         """`cause` is the operator or method that needs it, for the optimizers' warning."""
         with TERMS_LOCK:
             if self.dense is None:
+                if self.is_of_file and cause is not None:
+                    raise RuntimeError(
+                        f"{cause} needs the dense gradient of a table that is in a file. Use "
+                        "dense_emb.optim alone on it, clip_grad_norm_, or grad.to_sparse(1)"
+                    )
                 self.require_can_change(like)
                 with torch.inference_mode(False), torch.no_grad():
                     self.dense = self.summed(like)

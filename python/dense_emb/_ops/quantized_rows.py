@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dense_emb._core.dtypes import sum_dtype
-from dense_emb._runtime.memory import prefer_huge_pages
+from dense_emb._runtime.memory import prefer_huge_pages, read_ahead
 
 FACTOR_DTYPES = {8: torch.float32, 4: torch.float16}  # of the scale and the bias, by bits
 
@@ -42,9 +42,8 @@ def quantize_table(
     prefer_huge_pages(stored)
     step = max(_CHUNK_ELEMENTS // width, 1)
     for first in range(0, rows, step):
-        values = table.detach()[first : first + step].to(
-            sum_dtype(table.dtype), copy=True, memory_format=torch.contiguous_format
-        )
+        read_ahead(piece := table.detach()[first : first + step])
+        values = piece.to(sum_dtype(table.dtype), copy=True, memory_format=torch.contiguous_format)
         if prepare is not None:
             prepare(values)
         factors = _choose_factors(values, bits, name, first)

@@ -1,5 +1,7 @@
 """Controls for the memory of tables, outputs and gradients."""
 
+import ctypes
+import mmap
 import os
 import sys
 
@@ -7,6 +9,9 @@ import torch
 
 from dense_emb import _C
 from dense_emb._runtime.memory_share import memory_share
+
+IN_FILE = "_dense_emb_in_file"  # an attribute of a storage that `TableFiles` has mapped
+_REQUEST_BYTES = 1 << 17  # Linux cuts a longer request to what the disk takes at once
 
 
 def empty_cache() -> None:
@@ -18,6 +23,20 @@ def prefer_huge_pages(table: torch.Tensor) -> None:
     """For a table not yet written. With small pages, most random row reads also miss the TLB."""
     if type(table) is torch.nn.Parameter and table.is_cpu and table.is_contiguous():
         _C.prefer_huge_pages(table.data_ptr(), table.nbytes)
+
+
+def is_in_file(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and hasattr(tensor.untyped_storage(), IN_FILE)
+
+
+def read_ahead(rows: torch.Tensor) -> None:
+    """Before each piece of a pass over a table. One in a file would come a page at a time."""
+    if is_in_file(rows) and rows.is_contiguous():
+        start, advise = rows.data_ptr(), ctypes.CDLL(None).madvise
+        for at in range(start - start % mmap.PAGESIZE, start + rows.nbytes, _REQUEST_BYTES):
+            size = min(_REQUEST_BYTES, start + rows.nbytes - at)
+            advise(ctypes.c_void_p(at), ctypes.c_size_t(size), mmap.MADV_WILLNEED)
 
 
 def _diagnose_allocation(size: int, device: str) -> tuple[bool, str]:

@@ -5,6 +5,8 @@ are, and a file without the options still loads.
 """
 
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 
 from dense_emb._autograd.distribution import distribution_of, refuse_to_save
 from dense_emb._core.torch_private import registered_tensor, saved_metadata
+from dense_emb._files.file_table import converting, load_tables
 from dense_emb._tables.rows import is_dtensor
 
 # Any of "hashed", "padding_idx", "bits" and "embedding_dim".
@@ -41,14 +44,19 @@ class CheckedLoading(nn.Module):
         return state
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
+        with converting(self, fn):
+            super()._apply(fn, recurse)
         if distribution := distribution_of(self):  # `to_empty` replaces the parameters
             distribution.follow_tables()
         return self
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         # After the user's own hooks, which may resize a table or change the state dict.
-        with self.register_load_state_dict_pre_hook(_check):
+        with (
+            ExitStack() as stack,
+            self.register_load_state_dict_pre_hook(_check),
+            self.register_load_state_dict_pre_hook(partial(load_tables, stack)),
+        ):
             super()._load_from_state_dict(*arguments, **options)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dense_emb._autograd.distribution import distribution_of
 from dense_emb._core import torch_private
+from dense_emb._files.file_table import file_table
 from dense_emb._runtime.memory import prefer_huge_pages
 from dense_emb._tables import growth
 from dense_emb._tables.table import Table
@@ -101,6 +102,11 @@ class TableRows:
         weight = self.weight
         if weight.is_meta:  # where `normal_` would first import the compiler
             return
+        if file_table(weight):
+            raise ValueError(
+                "a table in a file is drawn only when the file is made. Reset the model's other "
+                "modules one by one, or make new files with TableFiles(model, folder, 'x')"
+            )
         if not is_dtensor(weight):
             prefer_huge_pages(weight)
             nn.init.normal_(weight, std=std)
@@ -127,6 +133,11 @@ class TableRows:
         """Also grows the gradient and the optimizers' state."""
         if is_dtensor(self.weight):
             raise ValueError(f"table {name!r} is sharded. Resize it before it is sharded")
+        if file_table(self.weight) and rows != len(self.weight):
+            raise ValueError(
+                f"table {name!r} is in a file, which cannot grow. Make files for a larger model, "
+                "and copy the rows into its table"
+            )
         if not len(self.weight) <= rows <= MAX_ROWS:
             raise ValueError(
                 f"num_embeddings is {rows}, but table {name!r} has {len(self.weight)} rows, and "

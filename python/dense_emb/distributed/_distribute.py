@@ -24,6 +24,7 @@ from dense_emb._autograd.under_ddp import reduced_by_running_ddp
 from dense_emb._core import torch_private
 from dense_emb._core.options import LookupOptions
 from dense_emb._core.torch_private import registered_tensor, version_of
+from dense_emb._files.file_table import file_table
 from dense_emb._ops.inputs import Inputs
 from dense_emb._ops.sources import NO_TABLE, Backward, GradientSource
 from dense_emb._tables.loading import CheckedLoading
@@ -135,6 +136,10 @@ def _why_not(module: nn.Module, table: Tensor | None) -> str | None:
         return "it is computed from other parameters. Remove its parametrization or pruning"
     if distribution_of(table) or is_dtensor(table):
         return "it is already distributed"
+    if file_table(table):
+        return (
+            "it is in a file, which has one writer. Load its state dict into a model without files"
+        )
     if getattr(module, "sparse", False):
         return "it has sparse=True. Use sparse=False, and dense_emb.optim"
     if getattr(module, "max_norm", None) is not None:

@@ -13,10 +13,12 @@ from torch.optim.optimizer import ParamsT
 from dense_emb._core.dtypes import FLOAT_DTYPES
 from dense_emb._core.rules import Rule, needs_whole_rows
 from dense_emb._core.torch_private import is_in_fsdp_flat_parameter, is_step_watched, never_compiled
+from dense_emb._files.file_table import FileTable, file_table
+from dense_emb._files.tensor_file import TensorFile, all_or_nothing
 from dense_emb._lazy import marks
 from dense_emb._lazy.dense_warning import DenseWatch
 from dense_emb._tables.rows import TableRows
-from dense_emb.optim import _seeds
+from dense_emb.optim import _file_state, _seeds
 from dense_emb.optim._flattening import FlatteningCheck
 from dense_emb.optim._options import Group, check_options, read_lr, read_options
 from dense_emb.optim._state import State, fits, fitted_state, is_unused, new_state, saved_state
@@ -35,8 +37,9 @@ class RowOptimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         check_options(defaults, defaults, self._torch_options)
         self._start_records()
-        super().__init__(params, defaults)
-        self._check_flattening()
+        with all_or_nothing():
+            super().__init__(params, defaults)
+            self._check_flattening()
 
     @staticmethod
     def profile_hook_step(step: Any) -> Any:
@@ -76,7 +79,8 @@ class RowOptimizer(torch.optim.Optimizer):
         _check_parameters(parameters)
         for parameter in parameters:
             self._check_columns(parameter, group)
-        self.state.update({p: self._new_state(p, group) for p in parameters if _is_trained(p)})
+        with all_or_nothing():
+            self.state.update({p: self._new_state(p, group) for p in parameters if _is_trained(p)})
         self.param_groups.append(group)
         self._flattening.add(parameters)
         if group["lazy"]:
@@ -202,7 +206,15 @@ class RowOptimizer(torch.optim.Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _new_state(self, parameter: Tensor, group: Group) -> State:
+        if table := file_table(parameter):
+            return dict(self._state_file(table, group).tensors)
         return new_state(self._rule, self._state_names, parameter, self._first_value(group))
+
+    def _state_file(self, table: FileTable, group: Group) -> TensorFile:
+        if not group["lazy"]:
+            raise ValueError(f"lazy is False, but {table.name!r} is in a file. Use lazy=True")
+        value = self._first_value(group)
+        return _file_state.state_file(self._rule, self._state_names, table, value)
 
     def _first_value(self, group: Group) -> float:
         return group["initial_accumulator_value"] if "sum" in self._state_names else 0
@@ -275,6 +287,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes our state dict or torch's. The state stays float32 for a 16-bit parameter."""
         states: dict[Tensor, State] = {}
+        files: dict[Tensor, TensorFile] = {}
 
         # torch would round the state to the parameter's dtype, so it goes around torch. These two
         # run inside the user's own hooks.
@@ -285,11 +298,16 @@ class RowOptimizer(torch.optim.Optimizer):
                 for parameter, key in zip(ours["params"], theirs["params"], strict=True):
                     # torch.distributed.checkpoint loads SparseAdam's step under "0", not 0.
                     if given := {**others.pop(key, {}), **others.pop(str(key), {})}:
+                        if table := file_table(parameter):
+                            files[parameter] = self._state_file(table, theirs)
+                            _file_state.check_given(table, given)
                         states[parameter] = fitted_state(
                             self._rule, self._state_names, parameter, given
                         )
                     elif _is_trained(parameter):
                         states[parameter] = self._new_state(parameter, theirs)
+            for parameter, file in files.items():  # only now, when nothing can be refused
+                states[parameter] = _file_state.loaded_state(file, states[parameter])
             return {**saved, "state": others, "param_groups": groups}
 
         with (

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dense_emb._core.layout import split_flat
 from dense_emb._core.rules import Rule, TableSettings, UpdateOptions
+from dense_emb._files.file_table import file_table
 from dense_emb._lazy.deferred_sum import TERMS_LOCK, SourceList
 from dense_emb._lazy.gradient import LazyGradient, is_lazy, wrap
 from dense_emb._lazy.marks import LAZY
@@ -16,6 +17,7 @@ from dense_emb._lazy.shard_gradient import local_part
 from dense_emb._ops.sources import Backward
 from dense_emb._ops.update_tables import StepTensors, UpdatePlan
 from dense_emb._tables.rows import MARKS, TableRows, Window, is_dtensor, local_tensor
+from dense_emb.optim._file_state import check_step
 from dense_emb.optim._options import Group
 from dense_emb.optim._state import State, fits
 
@@ -40,6 +42,7 @@ class StepPlan:
         self.parameters = [parameter for parameter, _ in compress(self._all, self._has_gradient)]
         self._wants_lazy = [groups[n]["lazy"] for _, n in compress(self._all, self._has_gradient)]
         self._windows: dict[int, list[Window]] = {}  # of those that are not one plain table
+        self._in_files = [(n, t) for n, p in enumerate(self.parameters) if (t := file_table(p))]
         settings, like = [], []
         trained = compress(enumerate(self._all, 1), self._has_gradient)
         for number, (place, (parameter, group)) in enumerate(trained):
@@ -57,6 +60,8 @@ class StepPlan:
         steps, state = [s["step"] for s in states], [[s[name] for s in states] for name in names]
         if len(set(map(id, steps))) < len(steps):
             raise ValueError("two parameters share their step")
+        for number, table in self._in_files:
+            check_step(table, self.parameters[number], states[number])
         tensors, sources = StepTensors(self.parameters.copy(), steps, [], state), SourceList()
         copies_back: list[tuple[Tensor, Tensor]] = []
         made_dense = []
