@@ -127,6 +127,11 @@ COMMANDS = {
         f"{TIMED} ranks sharding fused",
         {"standard": sets.large},
     ),
+    "files": Command(
+        "a step on a table in a file, a quarter of it in memory, beside one in memory",
+        "quick scale seconds json",
+        {"standard": sets.in_files},
+    ),
     "gpu-counts": Command(
         "what the GPU kernels do, counted in the simulator",
         "json warp-width elements steps",

@@ -192,6 +192,12 @@ def columns(gpu: bool) -> list[Workload]:
     return [Workload("columns", 4 * [Feature(1_000_000, 1, 20, 2_500)])]
 
 
+def in_files(gpu: bool) -> list[Workload]:
+    """One table of 2 GiB."""
+    table = [Feature(2**22, 128, 20, 512)]
+    return [Workload("zipf", table), Workload("uniform", table, uniform=True)]
+
+
 def counted(gpu: bool) -> list[Workload]:
     """At their GPU sizes, wherever they are counted."""
     extreme = [each for each in other(True) if each.name in ("longbag", "threerows")]
