@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 import torch
@@ -61,8 +62,16 @@ def _refuse_dispatch(self: Batch, indices: Any = None, *others: Any, **named: An
         )
 
 
+def _new(cls: type[Batch], indices: Any, *others: Any, **named: Any) -> Batch:
+    # Hugging Face's Trainer moves any tuple to a device as `type(batch)(generator)`.
+    first = indices if isinstance(indices, GeneratorType) else [indices]
+    return _from_fields(cls, *first, *others, **named)
+
+
+_from_fields: Any = Batch.__new__
 # Not in the class, where NamedTuple forbids it, nor in a subclass, which torch.compile would not
 # take for a named tuple.
+Batch.__new__ = wraps(_from_fields)(_new)  # type: ignore[assignment, method-assign]
 Batch.__init__ = _refuse_dispatch  # type: ignore[assignment, method-assign]
 
 
