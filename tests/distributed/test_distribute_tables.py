@@ -337,7 +337,9 @@ def misuse():
     refuses("sparse=True", dense_emb.Embedding(2, 2, sparse=True))
     refuses("max_norm", dense_emb.Embedding(2, 2, max_norm=1.0))
     refuses("before DistributedDataParallel", DistributedDataParallel(Model()))
-    refuses("already distributed", distribute_tables(Model()))
+    refuses("already distributed", distribute_tables(Model()), ["bags.long_weight"])
+    refuses("already distributed", distribute_tables(Model()).bags)
+    refuses("added after", distribute_tables(nn.Sequential(Model())).append(Model()))
     tied = nn.Sequential(dense_emb.Embedding(2, 2), nn.Linear(2, 2))
     tied[1].weight = tied[0].weight
     refuses("tied to the layer", tied, ["0.weight"])

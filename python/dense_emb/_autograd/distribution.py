@@ -66,7 +66,7 @@ def release(module: nn.Module) -> None:
 
 def refuse_to_save(*_: Any) -> NoReturn:
     raise RuntimeError(
-        "torch.save would keep only this rank's rows of a table that dense_emb has sharded. Save "
+        "this would save only this rank's rows of a table that dense_emb has sharded. Save "
         "with torch.distributed.checkpoint, or gather it: get_model_state_dict(model, "
         "options=StateDictOptions(full_state_dict=True))"
     )

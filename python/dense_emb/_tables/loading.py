@@ -40,7 +40,8 @@ class CheckedLoading(nn.Module):
         state = super().state_dict(*arguments, **options)
         for key in self._table_options() if distribution_of(self) else ():
             if is_dtensor(table := state.get(options.get("prefix", "") + key)):
-                table.__reduce_ex__ = refuse_to_save  # as a framework would, on rank 0 alone
+                # As a framework would, on rank 0 alone: with `torch.save`, or with safetensors.
+                table.__reduce_ex__ = table.storage = refuse_to_save
         return state
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:

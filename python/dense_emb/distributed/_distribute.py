@@ -81,6 +81,10 @@ def distribute_tables(
                 f"this rank has {[f for f in facts if f not in theirs]} and rank {rank} "
                 f"{[f for f in theirs if f not in facts]} (names, sharded, dtype, meta, shape)"
             )
+    if earlier := _earlier_call(model):  # Lightning calls `setup` for each stage
+        if earlier._mesh != mesh or sharded != set(filter(is_dtensor, names)):
+            raise ValueError("model is already distributed, with another shard or mesh")
+        return model
     for table in [table for table in names if table in sharded]:
         placed = _sharded(table, mesh)
         note_replacement(table, placed)
@@ -91,6 +95,11 @@ def distribute_tables(
     torch_private.have_ddp_ignore(model, every_name)
     _Tables(model, names, sharded, mesh, call=answers[0].facts[0]).broadcast_new_tables()
     return model
+
+
+def _earlier_call(model: nn.Module) -> "_Tables | None":
+    earlier = distribution_of(model)
+    return earlier if isinstance(earlier, _Tables) and earlier._model() is model else None
 
 
 def _modules_of_tables(model: nn.Module) -> list[tuple[str, Any]]:
@@ -110,7 +119,7 @@ def _find_tables(model: nn.Module, shard: Any) -> tuple[dict[Tensor, list[str]],
         for key in module._table_options():
             name = f"{prefix}.{key}".removeprefix(".")
             owned[name] = table = _parameter(module, key)
-            if why := _why_not(module, table):
+            if why := _why_not(module, table, _earlier_call(model)):
                 raise ValueError(f"distribute_tables cannot take {name!r}: {why}")
     owned = {name: table for name, table in owned.items() if table.is_floating_point()}
     if not owned:
@@ -131,10 +140,12 @@ def _find_tables(model: nn.Module, shard: Any) -> tuple[dict[Tensor, list[str]],
     return names, {owned[name] for name in shard}
 
 
-def _why_not(module: nn.Module, table: Tensor | None) -> str | None:
+def _why_not(module: nn.Module, table: Tensor | None, earlier: Distribution | None) -> str | None:
     if not isinstance(table, nn.Parameter):
         return "it is computed from other parameters. Remove its parametrization or pruning"
-    if distribution_of(table) or is_dtensor(table):
+    if earlier and not distribution_of(table) and table.is_floating_point():
+        return "it was added after the model was distributed. Add it before the first call"
+    if distribution_of(table) not in (None, earlier) or (is_dtensor(table) and not earlier):
         return "it is already distributed"
     if file_table(table):
         return (
