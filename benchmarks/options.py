@@ -114,6 +114,9 @@ COMMANDS = {
     "overhead": Command(
         "the stages of a tiny step", f"{TIMED} against tables {SHAPE}", {"standard": sets.tiny}
     ),
+    "combined": Command(
+        "what optim.Combined adds to a step", f"{TIMED} tables", {"standard": sets.large}
+    ),
     "pack": Command(
         "pack, on each form of ids", f"{TIMED} against tables", {"standard": sets.columns}
     ),

@@ -55,6 +55,11 @@ def test_the_stages_of_a_dense_and_of_a_lazy_step_are_timed(capsys):
     assert "forward and backward ms" in lazy
 
 
+def test_a_combined_optimizer_is_timed_beside_its_members(capsys):
+    main(["combined", "--quick", "small"])
+    assert capsys.readouterr().out.count("| Combined ms | its members ms |") == 2
+
+
 def test_distributed_steps_agree_and_their_traffic_is_counted(tmp_path):
     path = tmp_path / "figures.json"
     shape = "--tables", "1,5000,4,2,8", "1,5,4,2,8"
