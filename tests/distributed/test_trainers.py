@@ -1,113 +1,121 @@
-"""Lightning's and Accelerate's DDP, with `distribute_tables`, train as one process does."""
+"""The recipes of docs/trainers.md train as a plain loop does, with lazy gradients."""
+
+import os
+from importlib.util import find_spec
 
 import pytest
 import ranks
+import recipes
 import torch
 import torch.distributed as dist
-from distributed_tables import OPTIONS, SHARDS, Model, Twin, batch, whole_state
-from training import Reference, is_lazy
+from recipes import MIXED_PRECISION, SAMPLES, Run
 
-from dense_emb import optim
-from dense_emb.distributed import distribute_tables
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+ranks.preload("lightning", "transformers.trainer")
 
-SEEDS, MAX_NORM = range(4), 2.0  # two steps, of two batches each
-
-
-def new_model():
-    torch.manual_seed(0)
-    return Model()
+LIBRARIES = [
+    pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f"needs {name}"))
+    for name in recipes.TITLES
+]
 
 
-def assert_trained_as_one_process(model):
-    twin, size = Twin(new_model().state_dict()), dist.get_world_size()
-    optimizer = Reference(optim.RowwiseAdagrad, twin.parameters(), **OPTIONS)
-    for seed in SEEDS:
-        (sum(twin(*batch(seed, rank)) for rank in range(size)) / size / 2).backward()
-        if seed % 2:
-            torch.nn.utils.clip_grad_norm_(twin.parameters(), MAX_NORM)
-            optimizer.step()
-            optimizer.zero_grad()
-    torch.testing.assert_close(
-        whole_state(model), whole_state(twin), check_dtype=False, rtol=1e-5, atol=1e-5
-    )
+IN_FLOAT32 = [(MIXED_PRECISION, "")]
+NO_CHECKPOINTS = {
+    "lightning": (r"callbacks=.*", "enable_checkpointing=False,"),
+    "accelerate": (r"accelerator.save_state.*", ""),
+    "transformers": (r"save_strategy=.*", "save_strategy='no',"),
+}
 
 
-def under_accelerate(plan):
-    from accelerate import Accelerator
-
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
-    model = distribute_tables(new_model(), SHARDS[plan])
-    optimizer = optim.RowwiseAdagrad(model.parameters(), **OPTIONS)
-    wrapped, optimizer = accelerator.prepare(model, optimizer)
-    assert isinstance(wrapped, torch.nn.parallel.DistributedDataParallel)
-    for seed in SEEDS:
-        with accelerator.accumulate(wrapped):
-            accelerator.backward(wrapped(*batch(seed, dist.get_rank())))
-            if accelerator.sync_gradients:
-                accelerator.clip_grad_norm_(wrapped.parameters(), MAX_NORM)
-            assert is_lazy(model.bags.long_weight.grad)
-            optimizer.step()
-            optimizer.zero_grad()
-    assert_trained_as_one_process(model)
+def sharding(library):
+    name = "model.bags.items_weight" if library == "lightning" else "bags.items_weight"
+    return r"(distribute_tables\(\w+)\)", rf"\1, ['{name}'])"
 
 
-def under_lightning(plan, folder):
-    import lightning
-    from lightning.pytorch.plugins.environments import LightningEnvironment
-
-    class Started(LightningEnvironment):
-        creates_processes_externally, main_port = True, 0  # the ranks have their group already
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = new_model()
-
-        def setup(self, stage):
-            distribute_tables(self, [f"model.{name}" for name in SHARDS[plan]])
-
-        def training_step(self, seed):
-            return self.model(*batch(seed, self.global_rank))
-
-        def on_before_optimizer_step(self, optimizer):
-            assert is_lazy(self.model.bags.long_weight.grad)
-
-        def configure_optimizers(self):
-            return optim.RowwiseAdagrad(self.parameters(), **OPTIONS)
-
-    module = Module()
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=dist.get_world_size(),
-        strategy="ddp",
-        plugins=[Started()],
-        max_epochs=1,
-        accumulate_grad_batches=2,
-        gradient_clip_val=MAX_NORM,
-        barebones=True,
-    )
-    trainer.fit(module, SEEDS)
-    assert_trained_as_one_process(module.model)
-    path = folder / "last.ckpt"
-    if plan == "replicated":
-        trainer.save_checkpoint(path)
-        assert torch.load(path)["state_dict"]["model.sequence.weight"].equal(
-            module.model.sequence.weight
+def assert_as_a_plain_loop(run, earlier=None, mixed=None):
+    """`earlier` is the run whose first epoch this one resumed from."""
+    rounds = (earlier.rounds[: len(earlier.rounds) // 2] if earlier else []) + run.rounds
+    twin = run.names["Ranker"]()
+    twin.load_state_dict((earlier or run).first)
+    expected = recipes.plain_loop(twin, rounds, run.library == "transformers", mixed)
+    losses = [loss for each in rounds for _, loss in each]
+    # In bfloat16, a weight's last bit can move a logit by 2^-8 of itself.
+    assert losses == pytest.approx(expected, rel=3e-4 if mixed else 1e-5)
+    if not mixed:
+        torch.testing.assert_close(
+            recipes.state_of(run.model), twin.state_dict(), check_dtype=False, rtol=1e-4, atol=1e-5
         )
-    elif dist.get_rank() == 0:  # the rank that Lightning saves on
-        trainer.strategy.barrier = lambda *_: None
-        with pytest.raises(RuntimeError, match="only this rank's rows"):
-            trainer.save_checkpoint(path)
-        assert not path.exists()
+    for epoch in rounds[: len(rounds) // 2], rounds[len(rounds) // 2 :]:
+        assert sorted(recipes.users(epoch)) == list(range(SAMPLES))
 
 
-@pytest.mark.parametrize("plan", ["replicated", "mixed"])
-def test_accelerate(plan):
-    pytest.importorskip("accelerate")
-    ranks.run(2, under_accelerate, plan, fresh=True)
+def train_and_resume(library, folder):
+    attempts = recipes.stay_on_this_machine()
+    assert_as_a_plain_loop(Run(library, folder / "mixed"), mixed=torch.bfloat16)
+    assert_as_a_plain_loop(run := Run(library, folder / "whole", IN_FLOAT32))
+    checkpoint = str(min((folder / "whole").iterdir()))
+    assert_as_a_plain_loop(Run(library, folder / "resumed", IN_FLOAT32, checkpoint), run)
+    if dist.get_world_size() > 1:
+        changes = [*IN_FLOAT32, sharding(library), NO_CHECKPOINTS[library]]
+        assert_as_a_plain_loop(run := Run(library, folder / "sharded", changes))
+        assert run.model.bags.items_weight.to_local().shape == (500, 16)
+    assert not attempts
 
 
-@pytest.mark.parametrize("plan", ["replicated", "mixed"])
-def test_lightning(plan, tmp_path):
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_recipe_trains_and_resumes(library, size, tmp_path):
+    ranks.run(size, train_and_resume, library, tmp_path, fresh=True)
+
+
+def save_shards(library, folder):
+    """On one rank, since others would wait for the one that raises."""
+    recipes.stay_on_this_machine()
+    changes = [sharding(library), (r"if \S+ > 1:", "if True:")]
+    with pytest.raises(RuntimeError, match="only this rank's rows"):
+        recipes.recipe(library, changes)["train"](recipes.samples(), str(folder))
+    assert [path for path in folder.rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_checkpoint_of_one_ranks_shard_is_refused(library, tmp_path):
+    ranks.run(1, save_shards, library, tmp_path, fresh=True)
+
+
+EVALUATIONS = {
+    "lightning": """
+    Task.test_step = lambda self, inputs: self.log(
+        "loss", self.model(**inputs)["loss"], sync_dist=True
+    )
+    return trainer.test(task, make_loader(task.model, samples))[0]["loss"]""",
+    "transformers": """
+    return trainer.evaluate(samples)["eval_loss"]""",
+}
+
+
+def train_and_evaluate(library, folder):
+    recipes.stay_on_this_machine()
+    changes = [*IN_FLOAT32, (r"\n    return (task\.)?model", EVALUATIONS[library])]
+    run = Run(library, folder, changes)
+    inputs = run.names["collate"](run.model.bags.pack, recipes.samples())
+    with torch.no_grad():
+        expected = run.model.forward(**inputs)["loss"].item()
+    assert run.result == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("library", [LIBRARIES[0], LIBRARIES[2]])
+def test_evaluation_follows_training(library, tmp_path):
+    ranks.run(2, train_and_evaluate, library, tmp_path, fresh=True)
+
+
+def scale_gradients(folder):
+    recipes.stay_on_this_machine()
+    scaler = "torch.amp.GradScaler('cpu', init_scale=1024)"
+    plugin = f"plugins=lightning.pytorch.plugins.MixedPrecision('16-mixed', 'cpu', {scaler}),"
+    run = Run("lightning", folder, [(MIXED_PRECISION, plugin)])
+    assert_as_a_plain_loop(run, mixed=torch.float16)
+
+
+def test_lightnings_grad_scaler(tmp_path):
     pytest.importorskip("lightning")
-    ranks.run(2, under_lightning, plan, tmp_path, fresh=True)
+    ranks.run(1, scale_gradients, tmp_path, fresh=True)

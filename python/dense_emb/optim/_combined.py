@@ -184,7 +184,7 @@ class _State(MutableMapping[Any, Any]):
     def setdefault(self, key: Any, default: Any = None) -> Any:
         return self._holder(key).setdefault(key, default)
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         return (self._holder(key) if key in self else {}).pop(key, *default)
 
     def clear(self) -> None:
