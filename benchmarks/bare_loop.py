@@ -1,7 +1,7 @@
-"""The measured floor of a step on the CPU: a prefetched loop, compiled when it is first needed.
+"""A prefetched loop over a step's rows on the CPU, compiled when it is first needed.
 
-It reads the forward's rows, and then reads and writes each distinct row once. It leaves out the
-output, its gradient and the optimizer's state, and is told the distinct rows for free.
+It reads the forward's rows. Then it reads and writes each distinct row and its optimizer state
+once, and is told those rows for free. `skeleton.py` adds the rest of a floor.
 """
 
 import ctypes
@@ -37,15 +37,17 @@ def row_spans(tables: list[Tensor], ids: list[Tensor]) -> Tensor:
     return torch.cat([t.data_ptr() + t[0].nbytes * torch.stack([i, i + 1], 1) for t, i in pairs])
 
 
-def bare_loop(tables: list[Tensor], batches: list[Batch], *, updates: bool) -> Step:
-    """It writes back what it read, so the tables stay as they are."""
+def bare_loop(tables: list[Tensor], batches: list[Batch], *updated: list[Tensor]) -> Step:
+    """Each of `updated` has a tensor for each table. What is written to them is what was read."""
     touch_rows, threads = _compiled(), torch.get_num_threads()
 
-    def work(read: Tensor, updated: Tensor, _kept_alive: list[Tensor]) -> None:
-        touch_rows(read.data_ptr(), len(read), updated.data_ptr(), len(updated), threads)
+    def work(read: Tensor, written: Tensor, _kept_alive: object) -> None:
+        touch_rows(read.data_ptr(), len(read), written.data_ptr(), len(written), threads)
 
     def arguments(batch: Batch) -> tuple[Any, ...]:
-        distinct = [bags.ids.unique() if updates else bags.ids[:0] for bags in batch]
-        return row_spans(tables, [bags.ids for bags in batch]), row_spans(tables, distinct), tables
+        read, distinct = row_spans(tables, [b.ids for b in batch]), [b.ids.unique() for b in batch]
+        # A row and its state stay together, so that each thread gets its share of both.
+        spans = [row_spans(tensors, distinct) for tensors in updated] or [read[:0]]
+        return read, torch.stack(spans, dim=1).flatten(0, 1), (tables, updated)
 
     return in_turn(work, [*map(arguments, batches)])

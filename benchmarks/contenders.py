@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import dense_emb
 
-from .inputs import Batch, join_inputs, join_outputs, split_tables
+from .inputs import Batch, join_inputs, join_outputs, split_tables, undrawn
 from .loss import training
 from .timing import Step
 from .workloads import Workload
@@ -169,13 +169,14 @@ class Fbgemm(Contender):
     def build(self, weights: Tensor) -> nn.Module:
         fbgemm, workload = self.library(weights.device), self.workload
         precision = fbgemm.SparseType.from_dtype(workload.dtype)
-        module = fbgemm.DenseTableBatchedEmbeddingBagsCodegen(
-            [(feature.rows, feature.width) for feature in workload.features],
-            weights_precision=precision,
-            output_dtype=precision,
-            pooling_mode=fbgemm.PoolingMode[workload.mode.upper()],
-            use_cpu=weights.is_cpu,
-        )
+        with undrawn():
+            module = fbgemm.DenseTableBatchedEmbeddingBagsCodegen(
+                [(feature.rows, feature.width) for feature in workload.features],
+                weights_precision=precision,
+                output_dtype=precision,
+                pooling_mode=fbgemm.PoolingMode[workload.mode.upper()],
+                use_cpu=weights.is_cpu,
+            )
         module.weights = nn.Parameter(weights)
         return module
 
@@ -234,15 +235,16 @@ class DenseEmb(Contender):
     def build(self, weights: Tensor) -> nn.Module:
         workload = self.workload
         tables = {f"t{n}": table for n, table in enumerate(split_tables(workload, weights))}
-        module = dense_emb.EmbeddingBags(
-            {
-                name: dense_emb.Table(table.size(0), table.size(1), mode=workload.mode)
-                for name, table in tables.items()
-            },
-            sparse=workload.sparse,
-            device="cpu" if weights.is_cpu else "meta",
-            dtype=workload.dtype,
-        )
+        with undrawn():
+            module = dense_emb.EmbeddingBags(
+                {
+                    name: dense_emb.Table(table.size(0), table.size(1), mode=workload.mode)
+                    for name, table in tables.items()
+                },
+                sparse=workload.sparse,
+                device="cpu" if weights.is_cpu else "meta",
+                dtype=workload.dtype,
+            )
         state = {f"{name}_weight": table for name, table in tables.items()}
         module.load_state_dict(state, assign=not weights.is_cpu)
         return module

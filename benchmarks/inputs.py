@@ -1,6 +1,9 @@
 """Seeded tables and batches for a workload, generated on the device that will read them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -9,6 +12,8 @@ from torch import Tensor
 from .workloads import Feature, Workload
 
 ZIPF_EXPONENT = 1.05
+# Tables repeat this many values. It is a prime, so only rows that are so far apart are equal.
+DRAWN_VALUES = 1_000_003
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,24 @@ def make_weights(workload: Workload, device: torch.device) -> Tensor:
     """All tables end to end, so that every contender can read the same memory."""
     size = sum(feature.rows * feature.width for feature in workload.features)
     weights = torch.empty(size, dtype=workload.dtype, device=device)
-    return weights.uniform_(-1, 1, generator=torch.Generator(device).manual_seed(0))
+    drawn = weights[:DRAWN_VALUES].uniform_(-1, 1, generator=torch.Generator(device).manual_seed(0))
+    for part in weights.split(DRAWN_VALUES)[1:]:
+        part.copy_(drawn[: len(part)])
+    return weights
+
+
+@contextmanager
+def undrawn() -> Iterator[None]:
+    """Modules that are made inside it allocate their tables as usual, but draw no first values.
+
+    A normal draw gives zeros, and any other leaves the memory as it is.
+    """
+    with (
+        mock.patch.object(Tensor, "normal_", lambda table, *_, **__: table.zero_()),
+        mock.patch.object(Tensor, "uniform_", lambda table, *_, **__: table),
+        mock.patch.object(torch, "randn", torch.empty),
+    ):
+        yield
 
 
 def split_tables(workload: Workload, flat: Tensor) -> list[Tensor]:
@@ -54,8 +76,8 @@ def _make_bags(
     def empty(*size: int, dtype: torch.dtype = workload.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
 
-    ranks = torch.arange(1, feature.rows + 1, dtype=torch.float64, device=device)
-    cumulative = ranks.pow(0 if workload.uniform else -ZIPF_EXPONENT).cumsum(0)
+    cumulative = torch.arange(1, feature.rows + 1, dtype=torch.float64, device=device)
+    cumulative.pow_(0 if workload.uniform else -ZIPF_EXPONENT).cumsum_(0)
     row_of_rank = torch.randperm(feature.rows, generator=generator, device=device)
 
     def draw() -> Bags:

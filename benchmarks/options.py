@@ -44,6 +44,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "quick": flag("tiny shapes, timed once: a check, not a measurement"),
     "scale": dict(type=positive, help="multiplies rows and batch sizes"),
     "seconds": dict(type=positive, help="for each row of the report (CPU: 3, GPU: 0.5)"),
+    "brief": flag("print only our times and the speed-ups, with a column for each workload"),
     "json": dict(type=Path, metavar="PATH", help="write every figure"),
     "chart": dict(type=Path, metavar="PATH", help="draw an .svg or .png; needs matplotlib"),
     "against": dict(type=Path, metavar="PATH", help="also time the build in this python/ folder"),
@@ -51,7 +52,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "device": dict(default="cpu", help="cpu, cuda or cuda:N"),
     "no-graph": flag("on a GPU, skip the CUDA-graph replay"),
     "peers": several("torch", "fbgemm", nargs="*"),
-    "floor": flag("also time a bare loop over the same rows; needs a C++ compiler"),
+    "floor": flag("also time a bare loop and autograd alone; needs a C++ compiler"),
     "optimizers": several("sgd", "adagrad", "rowwise", "adam"),
     "phases": several("forward", "backward", "step", help="each includes the earlier"),
     "drop-ins": flag("also time each drop-in beside what it replaces"),
@@ -80,7 +81,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 SHAPE = "mode dtype poisson uniform weighted sparse"
 TIMED = "quick scale seconds json huge-pages"
-COMPARED = f"{TIMED} against peers chart"
+COMPARED = f"{TIMED} against peers chart brief"
 POOLED = f"{COMPARED} device no-graph floor tables {SHAPE}"
 MORE_SETS = {"other": sets.other, "shapes": sets.shapes, "h100": sets.h100}
 
@@ -127,7 +128,7 @@ COMMANDS = {
     ),
     "sharded": Command(
         "a step under our TorchRec sharder and under TorchRec's own",
-        f"{TIMED} ranks sharding fused",
+        f"{TIMED} ranks sharding fused brief",
         {"standard": sets.large},
     ),
     "files": Command(

@@ -1,10 +1,15 @@
-"""The only file of the benchmarks that uses dense_emb's private names."""
+"""The only file of the benchmarks that uses private names, of dense_emb or of torch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from dense_emb._runtime import libraries, simulator
+
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def has_simulator() -> bool:

@@ -87,12 +87,7 @@ def worst_error(contender: Contender, call: Call, expected: list[Expected]) -> t
         return relative_error(torch.cat(flat), right.flatten(), workload.dtype)
 
     def table_error(gradient: Tensor | None, right: Expected) -> float:
-        if gradient is None:
-            return math.inf
-        gradient = gradient.to_dense()
-        if gradient.any(dim=1).index_fill(0, right.rows, False).any():
-            return math.inf
-        return error([gradient[right.rows]], right.row_gradients)
+        return gradient_error(gradient, right.rows, right.row_gradients, workload.dtype)
 
     right_output = join_outputs(workload, [right.output for right in expected])
     with torch.no_grad():
@@ -110,6 +105,19 @@ def worst_error(contender: Contender, call: Call, expected: list[Expected]) -> t
     contender.drop_gradients(call)
     worst = max(errors, key=errors.__getitem__)
     return errors[worst], worst
+
+
+def gradient_error(
+    gradient: Tensor | None, rows: Tensor, right: Tensor, dtype: torch.dtype
+) -> float:
+    """`right` is for `rows`. Every other row must be zeros."""
+    if gradient is None:
+        return math.inf
+    gradient = gradient.to_dense()
+    used = gradient[rows]
+    if used.shape != right.shape or gradient.count_nonzero() != used.count_nonzero():
+        return math.inf
+    return relative_error(used, right, dtype)
 
 
 def update_error(

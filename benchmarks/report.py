@@ -6,7 +6,7 @@ import platform
 import re
 import statistics
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -45,11 +45,15 @@ def publish(options: Namespace, rows: list[Row], notes: dict[str, set[str]]) -> 
     remarks = [f"{', '.join(sorted(on))}: {note}" if on else note for note, on in notes.items()]
 
     print(machine)
-    for title, table in tables.items():
-        print(f"\n### {title}\n\n{markdown_table(table)}\n")
-        for column, ratios in summary[title].items():
-            line = "- Speed-up {}: geometric mean {geometric_mean:.2f}, worst {worst:.2f}"
-            print(line.format(column, **ratios))
+    if options.brief:
+        for table in brief_tables(tables):
+            print(f"\n{table}")
+    else:
+        for title, table in tables.items():
+            print(f"\n### {title}\n\n{full_table(table)}\n")
+            for column, ratios in summary[title].items():
+                line = "- Speed-up {}: geometric mean {geometric_mean:.2f}, worst {worst:.2f}"
+                print(line.format(column, **ratios))
     print("", *remarks, sep="\n")
     if options.json:
         results = dict(machine=machine, summary=summary, rows=[*map(asdict, rows)], notes=remarks)
@@ -76,9 +80,42 @@ def _columns(table: list[Row]) -> list[str]:
     return list(dict.fromkeys(column for row in table for column in row.figures))
 
 
-def markdown_table(table: list[Row]) -> str:
+def full_table(table: list[Row]) -> str:
     cells = {"workload": [row.workload for row in table]}
-    cells |= {column: [row.cell(column) for row in table] for column in _columns(table)}
+    return _markdown(cells | {c: [row.cell(c) for row in table] for c in _columns(table)})
+
+
+def brief_tables(tables: dict[str, list[Row]]) -> Iterator[str]:
+    """Our times, then each speed-up, with a column for each workload. Losses are in bold."""
+    rows = [row for table in tables.values() for row in table]
+    workloads = dict.fromkeys(row.workload for row in rows)
+
+    def brief(
+        heading: str, lines: dict[str, dict[str, float]], text: Callable[[float], str]
+    ) -> str:
+        cells = {heading: [*lines]}
+        for name in workloads:
+            cells[f"`{name}`"] = [text(of[name]) if name in of else "-" for of in lines.values()]
+        means = [statistics.geometric_mean(line.values()) for line in lines.values()]
+        return _markdown(cells | {"Geometric mean": [*map(text, means)]})
+
+    ours = {t: {r.workload: next(iter(r.figures.values())) for r in of} for t, of in tables.items()}
+    yield brief("Our time, ms", ours, lambda ms: f"{ms:.0f}" if ms >= 10 else f"{ms:#.2g}")
+    for column in summarize(rows):
+        lines: dict[str, dict[str, float]] = {}
+        for row in rows:
+            if column in row.figures:
+                lines.setdefault(row.table, {})[row.workload] = row.figures[column]
+        yield brief(
+            column.capitalize(), lines, _bold_if_lost if column == OVER_PEER else "{:.2f}".format
+        )
+
+
+def _bold_if_lost(speedup: float) -> str:
+    return f"**{speedup:.2f}**" if round(speedup, 2) < 1 else f"{speedup:.2f}"
+
+
+def _markdown(cells: dict[str, list[str]]) -> str:
     columns: list[list[str]] = []
     for title, texts in cells.items():
         width = max(map(len, [title, *texts]))

@@ -11,6 +11,7 @@ from ..floor import least_traffic
 from ..harness import Contest, Run
 from ..inputs import Batch, make_weights, split_tables
 from ..reference import TOLERANCE, Expected, expected_results, require_close, worst_error
+from ..skeleton import autograd_alone, together
 from ..timing import Step, in_turn
 from ..workloads import Workload
 
@@ -30,14 +31,11 @@ def measure(run: Run, workload: Workload) -> Iterator[Contest]:
         steps = {c.name: make_step(c, calls, phase) for c, calls in entrants.items()}
         # Apart, or each of ours would empty the others' cache of freed memory.
         for ours in (contender for contender in entrants if contender.rivals):
-            beside = {}
-            if options.floor and phase == "forward":
-                beside["floor"] = bare_loop(ours.tables(), batches, updates=False)
             yield Contest(
                 TITLES[phase] + ("" if ours.name == DenseEmb.name else f": {ours.name}"),
                 steps[ours.name],
                 {name: steps[name] for name in ours.rivals if name in steps},
-                beside,
+                _floors(ours, entrants[ours][0], batches, phase) if options.floor else {},
                 name=ours.name,
                 trains=phase != "forward",
                 traffic=traffic[phase],
@@ -51,6 +49,13 @@ def make_step(contender: Contender, calls: list[Call], phase: str) -> Step:
         return contender.training(calls, contender.zero_grad)
     optimizer = torch.optim.SGD(contender.parameters, lr=1e-6)
     return contender.training(calls, optimizer.step, contender.zero_grad)
+
+
+def _floors(ours: Contender, call: Call, batches: list[Batch], phase: str) -> dict[str, Step]:
+    if phase == "forward":
+        output = in_turn(torch.zeros_like, [call.output_gradients])
+        return {"floor": together(bare_loop(ours.tables(), batches), output)}
+    return {"autograd alone": autograd_alone(ours, call, torch.empty_like)}
 
 
 def _qualify(run: Run, weights: Tensor, batches: list[Batch]) -> dict[Contender, list[Call]]:

@@ -16,7 +16,7 @@ import dense_emb
 from dense_emb.distributed import distribute_tables
 
 from ..harness import Contest, Run
-from ..inputs import Sample, own_samples
+from ..inputs import Sample, own_samples, undrawn
 from ..loss import training
 from ..reference import relative_error, require_close
 from ..report import Row
@@ -40,7 +40,8 @@ class Trainer:
         }
         self.bags = dense_emb.EmbeddingBags(tables, device="meta")
         if like is None:
-            distribute_tables(self.bags, shard).to_empty(device="cpu").reset_parameters()
+            with undrawn():
+                distribute_tables(self.bags, shard).to_empty(device="cpu").reset_parameters()
         else:
             self.bags.load_state_dict(like.state_dict(), assign=True)
         self.optimizer = dense_emb.optim.RowwiseAdagrad(self.bags.parameters(), LR, eps=EPS)

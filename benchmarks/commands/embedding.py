@@ -12,9 +12,9 @@ from torch import Tensor, nn
 import dense_emb
 
 from ..harness import Contest, Run
-from ..inputs import Batch, make_weights, split_tables
+from ..inputs import Batch, make_weights, split_tables, undrawn
 from ..loss import training
-from ..reference import relative_error, require_close
+from ..reference import gradient_error, require_close
 from ..timing import Step, in_turn
 from ..workloads import Workload
 
@@ -22,10 +22,12 @@ from ..workloads import Workload
 class Model:
     """One module for each table, with tables of its own."""
 
-    def __init__(self, kind: type[nn.Embedding], workload: Workload, batches: list[Batch]) -> None:
-        device = batches[0][0].ids.device
-        self.modules = [kind(f.rows, f.width, device=device) for f in workload.features]
-        tables = split_tables(workload, make_weights(workload, device))
+    def __init__(
+        self, kind: type[nn.Embedding], tables: list[Tensor], batches: list[Batch]
+    ) -> None:
+        device = tables[0].device
+        with undrawn():
+            self.modules = [kind(len(table), table.size(1), device=device) for table in tables]
         for module, table in zip(self.modules, tables, strict=True):
             module.load_state_dict({"weight": table})
         self.weights = [module.weight for module in self.modules]
@@ -63,8 +65,9 @@ class Model:
         gradients = torch.autograd.grad(outputs, self.weights, self.gradients)
         for number, ids in enumerate(self.ids[0]):
             weight, terms = self.weights[number], self.gradients[number].flatten(0, 1).double()
-            right = terms.new_zeros(weight.shape).index_add_(0, ids.flatten(), terms)
-            error = relative_error(gradients[number], right, weight.dtype)
+            rows, row_of_id = ids.flatten().unique(return_inverse=True)
+            right = terms.new_zeros(len(rows), weight.size(1)).index_add_(0, row_of_id, terms)
+            error = gradient_error(gradients[number], rows, right, weight.dtype)
             is_copy = outputs[number].equal(weight[ids])
             require_close(f"{type(self.modules[number])}", error if is_copy else math.inf)
 
@@ -74,9 +77,9 @@ TITLES = {"forward": "Forward", "backward": "Forward and backward", "step": "Spa
 
 
 def measure(run: Run, workload: Workload) -> Iterator[Contest]:
-    batches = run.batches()
-    ours = Model(dense_emb.Embedding, workload, batches)
-    torchs = Model(nn.Embedding, workload, batches) if "torch" in run.options.peers else None
+    tables, batches = split_tables(workload, make_weights(workload, run.device)), run.batches()
+    ours = Model(dense_emb.Embedding, tables, batches)
+    torchs = Model(nn.Embedding, tables, batches) if "torch" in run.options.peers else None
     for phase, title in TITLES.items():
         if phase in run.options.phases:
             peers = {"torch": torchs.step(phase)} if torchs else {}

@@ -20,6 +20,7 @@ from ..harness import Contest, Run
 from ..inputs import Batch, make_weights
 from ..memory import release_caches
 from ..reference import Expected, expected_results, require_close, update_error
+from ..skeleton import EmptyGradient, autograd_alone, together
 from ..timing import Step
 from ..workloads import Workload
 
@@ -79,17 +80,24 @@ RULES = {
 def measure(run: Run, workload: Workload) -> Iterator[Contest]:
     # torch's optimizers warn of the sparse tensors that they make themselves.
     warnings.filterwarnings("ignore", "Sparse invariant checks")
-    batches = run.batches()
-    ours = DenseEmb(workload, make_weights(workload, run.device))
+    weights, batches = make_weights(workload, run.device), run.batches()
+    ours = DenseEmb(workload, weights)
     _zero_rows(ours, [bags.ids for bags in batches[0]])
     expected = expected_results(workload, ours.tables(), batches[0])
+    # torch's tables serve every rule. Ours are a copy only on the CPU.
+    torchs_weights = weights if weights.is_cpu else weights.clone()
     for name in run.options.optimizers:
-        yield _contest(run, RULES[name], ours, batches, expected)
+        yield _contest(run, RULES[name], ours, torchs_weights, batches, expected)
         release_caches(run.device)
 
 
 def _contest(
-    run: Run, rule: Rule, ours: Contender, batches: list[Batch], expected: list[Expected]
+    run: Run,
+    rule: Rule,
+    ours: Contender,
+    torchs_weights: Tensor,
+    batches: list[Batch],
+    expected: list[Expected],
 ) -> Contest:
     def checked(contender: Contender, *after_backward: Callable[[], object]) -> Step:
         """The rows start as zeros, so that no rounding of theirs hides the change."""
@@ -107,8 +115,7 @@ def _contest(
         with run.admitting(TorchLoop.name):
             if workload.mode == "max":
                 raise Unsupported("it has no sparse gradient with MAX")
-            size = sum(table.numel() for table in ours.parameters)
-            loop = TorchLoop(replace(workload, sparse=True), ours.parameters[0].new_zeros(size))
+            loop = TorchLoop(replace(workload, sparse=True), torchs_weights)
             torchs = rule.torchs(loop.parameters)
             peers[loop.name] = checked(loop, torchs.step, torchs.zero_grad)
     if rule.fbgemms and Fbgemm.name in run.options.peers:
@@ -119,9 +126,19 @@ def _contest(
         calls = [*map(ours.prepare, batches)]
         beside["clipped"] = ours.training(calls, clip, optimizer.step, optimizer.zero_grad)
     if run.options.floor:
-        beside["floor"] = bare_loop(ours.tables(), batches, updates=True)
+        beside |= _floors(ours, optimizer, batches)
     traffic = least_update_traffic(workload, batches[0], rule.state_bytes)
     return Contest(rule.title, step, peers, beside, traffic=traffic)
+
+
+def _floors(
+    ours: Contender, optimizer: torch.optim.Optimizer, batches: list[Batch]
+) -> dict[str, Step]:
+    states = [optimizer.state[table] for table in ours.parameters]
+    updated = [[state[name] for state in states] for name in states[0] if name != "step"]
+    rows = bare_loop(ours.tables(), batches, ours.tables(), *updated)
+    around = autograd_alone(ours, ours.prepare(batches[0]), EmptyGradient.like)
+    return {"bare loop": rows, "floor": together(rows, around)}
 
 
 @torch.no_grad()

@@ -17,16 +17,16 @@ import dense_emb
 
 sys.path.append(str(Path(__file__).parents[2]))
 
-from benchmarks import bare_loop, loss, workloads
+from benchmarks import bare_loop, inputs, loss, skeleton, workloads
 from benchmarks.commands import dense, step
 from benchmarks.contenders import DenseEmb, TorchLoop
 from benchmarks.floor import Traffic, least_traffic, least_update_traffic
 from benchmarks.harness import PUBLISHED
-from benchmarks.inputs import Bags, make_batches
+from benchmarks.inputs import Bags, make_batches, make_weights
 from benchmarks.main import main
 from benchmarks.memory import peak_bytes
 from benchmarks.options import parse_options
-from benchmarks.report import OVER_PEER, describe_processor
+from benchmarks.report import OVER_PEER, Row, brief_tables, describe_processor
 from benchmarks.timing import Stopwatch, in_turn
 from benchmarks.workloads import Feature, Workload
 
@@ -176,10 +176,29 @@ def test_the_bare_loop_finds_its_rows_and_leaves_them_as_they_are(command):
     rows = tables[0][48], tables[1][0]
     assert spans.tolist() == [[row.data_ptr(), row.data_ptr() + row.nbytes] for row in rows]
     before = [table.clone() for table in tables]
-    bare_loop.bare_loop(tables, make_batches(workload, CPU, 1), updates=True)(0)()
+    bare_loop.bare_loop(tables, make_batches(workload, CPU, 1), tables)(0)()
     assert all(map(torch.equal, tables, before))
-    for arguments in ("step small --optimizers sgd", "dense small --phases forward"):
+    for arguments in ("step small --optimizers rowwise", "dense small --phases forward"):
         assert "floor" in milliseconds(command(arguments, "--floor", "--peers")["rows"][0])
+
+
+def test_autograd_alone_gives_each_table_a_gradient_and_frees_it():
+    workload = Workload("two", [Feature(50, 3, 2, 7), Feature(9, 1, 2, 7)])
+    ours, seen = DenseEmb(workload, make_weights(workload, CPU)), []
+    for table in ours.parameters:
+        table.register_post_accumulate_grad_hook(
+            lambda t: seen.append((type(t.grad), t.grad.shape))
+        )
+    call = ours.prepare(*make_batches(workload, CPU, 1))
+    skeleton.autograd_alone(ours, call, skeleton.EmptyGradient.like)(0)()
+    assert seen == [(skeleton.EmptyGradient, (50, 3)), (skeleton.EmptyGradient, (9, 1))]
+    assert ours.table_gradients() == [None, None]
+
+
+def test_no_two_rows_of_the_tables_are_equal_though_their_values_repeat(monkeypatch):
+    monkeypatch.setattr(inputs, "DRAWN_VALUES", 101)
+    rows = make_weights(Workload("long", [Feature(101, 8, 1, 1)]), CPU).view(101, 8)
+    assert len(rows.unique()) == len(rows.unique(dim=0)) == 101
 
 
 def test_each_backward_gets_a_gradient_that_is_freed_with_it():
@@ -209,6 +228,19 @@ def test_getting_a_batch_ready_is_off_the_clock(monkeypatch):
     monkeypatch.setattr(Stopwatch, "_now", lambda self: clock[0])
     steps = {"one": slow_to_get_ready, "two": in_turn(wait, [[2]])}
     assert Stopwatch(CPU, budget=0, rounds=3).medians(steps) == {"one": 1, "two": 2}
+
+
+def test_the_brief_report_has_a_column_for_each_workload_and_marks_losses():
+    forward = [
+        Row("Forward", "a", {"ours ms": 0.5, "torch ms": 0.25, OVER_PEER: 0.5}),
+        Row("Forward", "b", {"ours ms": 128.0, "torch ms": 1024.0, OVER_PEER: 8.0}),
+    ]
+    tables = {"Forward": forward, "Step": [Row("Step", "b", {"ours ms": 2.0, "over floor": 0.5})]}
+    assert [table.replace(" ", "").split("\n")[2:] for table in brief_tables(tables)] == [
+        ["|Forward|0.50|128|8.0|", "|Step|-|2.0|2.0|"],
+        ["|Forward|**0.50**|8.00|2.00|"],
+        ["|Step|-|0.50|0.50|"],
+    ]
 
 
 def test_the_processor_is_named_with_its_numbers():
