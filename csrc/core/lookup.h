@@ -2,6 +2,7 @@
 // Functions are constexpr so that GPU code can call them too.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 #include <vector>
@@ -17,7 +18,7 @@ constexpr uint32_t kElsewhere = UINT32_MAX - 1;  // in another shard: counted, b
 
 constexpr int32_t kNoMaxIndex = -1;
 
-enum class Mode : int32_t { kSum, kMean, kMax };
+enum class Mode : int32_t { kSum, kMean, kMax, kUnpooled };
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
 
 constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
@@ -98,6 +99,8 @@ struct Bags {
   uint32_t implied_offsets = 0;
   int32_t implied_length = 0;
 
+  static constexpr Bags of_one_id(int32_t ids) { return {{}, ids, ids, false, ids + 1u, 1}; }
+
   constexpr bool is_implied(uint32_t entry) const { return count - entry < implied_offsets; }
   constexpr int32_t implied_offset(uint32_t entry) const {
     return id_count - static_cast<int32_t>(count - entry) * implied_length;
@@ -129,7 +132,8 @@ struct Table {
 
 // The bags of one feature from one rank. A fixed batch differs from a variable one only in strides.
 struct Slice {
-  // One row a bag, with adjacent columns: the output, or in a backward its gradient.
+  // One row a bag, with adjacent columns: the output, or in a backward its gradient. If unpooled,
+  // one row an id, from the call's first on: only the offsets tell which ids are this slice's.
   char* pooled;
   int64_t pooled_stride;
   // The same rows in a packed output, in elements. `max_indices` has this layout.
@@ -161,6 +165,12 @@ struct Lookup {
   DType pooled_dtype;
   // If the rows are quantized, `table_dtype` is kFloat32, and every `column_stride` is 1.
   Encoding encoding = Encoding::kPlain;
+
+  // In a forward all slices have it or none. A sum of several backwards may mix them.
+  bool has_unpooled_slices() const {
+    return std::any_of(slices.begin(), slices.end(),
+                       [](const Slice& slice) { return slice.mode == Mode::kUnpooled; });
+  }
 };
 
 }  // namespace dense_emb

@@ -13,6 +13,7 @@ set(sources
   checksums/row_checksums.cu
   common/bag_walk.cu
   common/descriptors.cu
+  forward/id_walk.cu
   forward/pool.cu
   forward/pool_long_bags.cu
   routing/route_ids.cu)

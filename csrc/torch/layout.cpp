@@ -10,6 +10,7 @@ Layout::Layout(LayoutArguments arguments)
       spare_indices(arguments.spare_indices) {
   describe_tables(arguments);
   describe_features(arguments);
+  if (is_unpooled) check_unpooled();
 }
 
 void Layout::describe_tables(const LayoutArguments& arguments) {
@@ -47,7 +48,8 @@ void Layout::describe_features(const LayoutArguments& arguments) {
     const int64_t padding = arguments.feature_padding[f];
     require(number >= 0 && number < static_cast<int64_t>(tables.size()), "feature ", f,
             " reads table ", number, ", but there are ", tables.size());
-    require(mode >= 0 && mode <= static_cast<int>(Mode::kMax), "feature ", f, " has mode ", mode);
+    require(mode >= 0 && mode <= static_cast<int>(Mode::kUnpooled), "feature ", f, " has mode ",
+            mode);
     const Table& table = tables[number];
     require(padding >= -1 && padding < table.id_limit, "padding_idx is ", padding,
             ", but the table has ", table.id_limit, " rows");
@@ -55,10 +57,20 @@ void Layout::describe_features(const LayoutArguments& arguments) {
       require(table.rows == table.id_limit, "mode 'max' cannot read a table sharded by rows");
       uses_max = true;
     }
+    is_unpooled |= static_cast<Mode>(mode) == Mode::kUnpooled;
     total_width += table.width;
     features.push_back({static_cast<int32_t>(number), table.width,
                         padding < 0 ? kAbsent : static_cast<uint32_t>(padding),
                         static_cast<Mode>(mode)});
+  }
+}
+
+void Layout::check_unpooled() const {
+  require(!spare_indices, "a lookup without pooling has no spare indices");
+  for (const Feature& feature : features) {
+    require(feature.mode == Mode::kUnpooled, "either all features are pooled, or none");
+    require(feature.width == features[0].width, "the tables have the widths ", features[0].width,
+            " and ", feature.width, ", but without pooling they must have one");
   }
 }
 

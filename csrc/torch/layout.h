@@ -36,10 +36,12 @@ struct Layout {
   bool flat;
   bool spare_indices;
   bool uses_max = false;
+  bool is_unpooled = false;
 
  private:
   void describe_tables(const LayoutArguments& arguments);
   void describe_features(const LayoutArguments& arguments);
+  void check_unpooled() const;
 };
 
 }  // namespace dense_emb

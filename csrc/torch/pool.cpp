@@ -32,6 +32,8 @@ Pooled pool(const Layout& layout, const Inputs& inputs, const Tensors& weights,
   place_tables(lookup, weights, layout.flat, context);
   Pooled pooled = {context.new_tensor(Purpose::kOutput, request.output_shape(), output_dtype), {}};
   place_output(lookup, pooled.output);
+  // Any ids without bags are a fault, which a GPU raises later. No kernel writes their rows.
+  if (layout.is_unpooled && lookup.slices.empty()) torch::stable::fill_(pooled.output, 0);
   if (layout.uses_max) {
     pooled.max_indices =
         context.new_tensor(Purpose::kOutput, request.output_shape(), ScalarType::Int);

@@ -47,17 +47,23 @@ Request::Request(const Layout& layout, const Inputs& inputs, const Tensors* weig
   }
   require(!inputs.sample_weights || !layout.uses_max,
           "per_sample_weights cannot be used with mode 'max'; use 'sum' or 'mean'");
+  require(!inputs.sample_weights || !layout.is_unpooled,
+          "per_sample_weights cannot be used without pooling; multiply the output by them");
   lookup.tables = layout.tables;
-  describe_slices(layout, lookup.bags.count);
+  describe_slices(layout, lookup.bags.count, lookup.bags.id_count);
 }
 
-void Request::describe_slices(const Layout& layout, int64_t bags) {
+void Request::describe_slices(const Layout& layout, int64_t bags, int64_t ids) {
   lookup.slices.clear();
   if (layout.batch_sizes.empty()) {
     describe_fixed_batch(layout, bags);
   } else {
     describe_variable_batch(layout, bags);
   }
+  if (!layout.is_unpooled) return;
+  const int64_t width = layout.features[0].width;
+  for (Slice& slice : lookup.slices) slice.packed_offset = 0, slice.packed_stride = width;
+  output_shape_ = {ids, width};
 }
 
 void Request::check_placement(const Tensor& tensor, const char* name, int64_t number) const {

@@ -26,8 +26,8 @@ class Request {
   // Only the ids and bags, for a caller that describes their tables and slices itself.
   Request(const Inputs& inputs, bool spare_indices);
 
-  // Replaces the slices and the output's shape with those of `bags` bags of `layout`.
-  void describe_slices(const Layout& layout, int64_t bags);
+  // Replaces the slices and the output's shape with those of such a batch of `layout`.
+  void describe_slices(const Layout& layout, int64_t bags, int64_t ids);
 
   DeviceId device() const { return device_; }
   const Sizes& output_shape() const { return output_shape_; }

@@ -14,6 +14,7 @@ Tensor sample_weight_gradient(const Layout& layout, const Inputs& inputs,
                               ScalarType dtype) {
   Request request(layout, inputs, &weights);
   require(!layout.uses_max, "mode 'max' has no sample weights");
+  require(!layout.is_unpooled, "a lookup without pooling has no sample weights");
   request.check_like_output(output_gradient, "output_gradient");
   OperatorContext context(request.device());
   Lookup& lookup = request.lookup;

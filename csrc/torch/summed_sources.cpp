@@ -1,7 +1,5 @@
 #include "torch/summed_sources.h"
 
-#include <numeric>
-
 #include "core/message.h"
 #include "torch/addresses.h"
 #include "torch/backends.h"
@@ -10,11 +8,11 @@
 namespace dense_emb {
 namespace {
 
-// A wrong shape or size gives a wrong count, which Request then refuses.
-int64_t count_bags(const Layout& layout, const Tensor& output_gradient) {
-  const Sizes& sizes = layout.batch_sizes;
-  if (!sizes.empty()) return std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
-  return output_gradient.dim() == 2 ? output_gradient.size(0) * layout.features.size() : 0;
+// Row 0 of an unpooled source's gradient belongs to its first id, not to the call's.
+void move_back(Slice& slice, int64_t ids) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(slice.pooled) - ids * slice.pooled_stride;
+  slice.pooled = reinterpret_cast<char*>(address);
+  slice.packed_offset -= ids * slice.packed_stride;
 }
 
 int32_t* place_max_indices(const std::optional<Tensor>& given, int64_t count,
@@ -33,8 +31,8 @@ int32_t* place_max_indices(const std::optional<Tensor>& given, int64_t count,
 std::string with_sources(const std::string& name, const std::string& rest) {
   return name +
          ".planned(int[] plans, Tensor indices, Tensor? offsets, Tensor? sample_weights, "
-         "bool include_last_offset, Tensor? max_indices, Tensor[] output_gradients, int[] "
-         "tables, " +
+         "bool include_last_offset, Tensor? max_indices, Tensor[] output_gradients, "
+         "int[] sizes, int[] tables, " +
          rest;
 }
 
@@ -44,6 +42,7 @@ GradientSources::GradientSources(Stack& stack)
              stack.take<bool>()},
       max_indices(stack.take<MaybeTensor>()),
       output_gradients(stack.take<Tensors>()),
+      sizes(stack.take<Sizes>()),
       tables(stack.take<Sizes>()) {}
 
 void GradientSources::find_layouts() {
@@ -59,6 +58,8 @@ SummedSources::SummedSources(const GradientSources& sources, const Tensors& weig
       weight_count_(weights.size()) {
   require(sources.layouts.size() == sources.output_gradients.size(),
           "each plan needs one output gradient");
+  require(sources.layouts.empty() || sources.sizes.size() + 2 == 2 * sources.layouts.size(),
+          "each plan but the last needs two sizes");
   request_.check_weights(weights);
   describe_tables(weights);
   match_tables(weights);
@@ -121,7 +122,7 @@ void SummedSources::place(OperatorContext& context) {
   Lookup& lookup = request_.lookup;
   std::vector<Slice> slices;
   const int64_t* numbers = sources_.tables.data();
-  int64_t first_bag = 0, first_element = 0;
+  int64_t first_bag = 0, first_id = 0, first_element = 0;
   bool uses_max = false;
   for (size_t s = 0; s < sources_.layouts.size(); ++s) {
     const Layout& layout = *sources_.layouts[s];
@@ -129,22 +130,30 @@ void SummedSources::place(OperatorContext& context) {
     const bool is_last = s + 1 == sources_.layouts.size();
     const bool has_spare_bag = !is_last && layout.spare_indices;
     const int64_t bags_left = lookup.bags.count - first_bag - has_spare_bag;
-    const int64_t bags = is_last ? bags_left : count_bags(layout, gradient);
-    require(bags >= 0 && bags <= bags_left, "the output gradients have more bags than offsets");
+    const int64_t bags = is_last ? bags_left : sources_.sizes[2 * s];
+    const int64_t ids_left = lookup.bags.id_count - first_id;
+    const int64_t ids = is_last ? ids_left : sources_.sizes[2 * s + 1];
+    require(bags >= 0 && bags <= bags_left && ids >= 0 && ids <= ids_left,
+            "the sources have more bags or ids than the batch");
+    // They would fall into another source's last bag.
+    require(s == 0 || bags > 0 || ids == 0 || layout.spare_indices,
+            "a gradient is of a lookup that had ids but no bags");
     if (gradient.scalar_type() != sources_.output_gradients[0].scalar_type()) {
       throw TypeError("the output gradients must have one dtype");
     }
-    request_.describe_slices(layout, bags);
+    request_.describe_slices(layout, bags, ids);
     request_.check_like_output(gradient, "output_gradient");
     place_output_gradient(lookup, gradient, context);
     if (s == 0) slices.reserve(lookup.slices.size());
     for (Slice slice : lookup.slices) {
       slice.first_bag += first_bag;
       slice.packed_offset += first_element;
+      if (layout.is_unpooled) move_back(slice, first_id);
       slice.table = numbers[slice.table] < 0 ? unused_table() : numbers[slice.table];
       slices.push_back(slice);
     }
     first_bag += bags;
+    first_id += ids;
     if (has_spare_bag) {
       slices.push_back({nullptr, 0, 0, 0, static_cast<int32_t>(first_bag++), 1, 0, unused_table(),
                         kAbsent, Mode::kSum});

@@ -19,6 +19,7 @@ struct GradientSources {
   Inputs inputs;
   std::optional<Tensor> max_indices;  // those of every source, end to end, if any has mode MAX
   Tensors output_gradients;
+  Sizes sizes;   // the bags and the ids of each source but the last
   Sizes tables;  // for each table of each layout: its place in `weights`, or -1
   std::vector<std::shared_ptr<const Layout>> layouts;
 };

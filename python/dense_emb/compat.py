@@ -14,11 +14,10 @@ from dense_emb._core.arguments import (
     flatten_any_batch_sizes,
     require_tensor,
 )
-from dense_emb._core.layout import plain_layout, split_flat
+from dense_emb._core.layout import plain_layout, split_flat, unpooled_modes
 from dense_emb._core.torch_private import parameter_of, scripted_version_of
-from dense_emb._modules.ids import check_ids, feature_of_each_id
 from dense_emb._modules.registry import CONVERT, TO_TORCH, Change, LeftAlone, become, to_drop_in
-from dense_emb._ops.inputs import Inputs
+from dense_emb._ops.inputs import Inputs, feature_of_each_id
 from dense_emb._tables.loading import CheckedLoading, Options
 from dense_emb._tables.rows import TableRows
 from dense_emb._tables.table import Table
@@ -107,15 +106,16 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
         self.pooling_mode = PoolingMode(pooling_mode)
         self._output_dtype = _sparse_type(output_dtype, "output_dtype").as_dtype()
 
-        rows, widths = zip(*self.embedding_specs, strict=True)
+        widths = [width for _, width in self.embedding_specs]
         self.max_D = max(widths)
         self.total_D = sum(widths[table] for table in self.feature_table_map)
         self.weights_physical_offsets = [0, *accumulate(r * w for r, w in self.embedding_specs)]
         self._table_shapes = [size for spec in self.embedding_specs for size in spec]
-        self._feature_rows = [rows[table] for table in self.feature_table_map]
-        self._one_width = min(widths) == self.max_D
-        if self.pooling_mode == PoolingMode.NONE:
-            self._require_one_width()
+        if self.pooling_mode == PoolingMode.NONE and min(widths) != self.max_D:
+            raise ValueError(
+                f"embedding_specs is {self.embedding_specs}, but PoolingMode.NONE needs tables of "
+                "one width"
+            )
 
         device = _device(use_cpu)
         size, dtype = self.weights_physical_offsets[-1], self.weights_precision.as_dtype()
@@ -175,11 +175,11 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
             per_sample_weights = self._mask_gradient(
                 per_sample_weights, feature_requires_grad, offsets, batch_sizes
             )
+        modes = [int(self.pooling_mode == self._MEAN)] * len(tables)
         if self.pooling_mode == self._NONE:
             if per_sample_weights is not None:
                 raise ValueError("per_sample_weights cannot be used with PoolingMode.NONE")
-            return self._rows(indices, offsets, batch_sizes)
-        modes = [int(self.pooling_mode == self._MEAN)] * len(tables)
+            modes = unpooled_modes(len(tables))
         layout = plain_layout(self._table_shapes, tables, modes, batch_sizes, flat=True)
         weights = self.weights if torch.jit.is_scripting() else parameter_of(self, "weights")
         inputs = Inputs(indices, offsets, per_sample_weights)
@@ -241,34 +241,6 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
         owners = feature_of_each_id(sample_weights.numel(), offsets, features, batch_sizes)
         return torch.where((wanted != 0)[owners], sample_weights, sample_weights.detach())
 
-    def _rows(self, indices: Tensor, offsets: Tensor, batch_sizes: list[int]) -> Tensor:
-        """NONE: each id is a bag of its own, and the tables are seen as one."""
-        self._require_one_width()
-        inputs = Inputs(indices, offsets, None)
-        zeros = check_ids(inputs, self._feature_rows, batch_sizes, self.weights, "")
-        count, features = indices.numel(), len(self.feature_table_map)
-        owners = feature_of_each_id(count, offsets, features, batch_sizes)
-        first_rows, limits = self.hash_size_cumsum[owners], self._row_limits[owners]
-        # A GPU reports a fault later. Until then, no id may reach another feature's table.
-        sound = (offsets[0] == 0) & (offsets[-1] == count) & (offsets[1:] >= offsets[:-1]).all()
-        sound = sound & (zeros.flatten()[:1].sum() == 0)  # true, and keeps the check in a graph
-        rows = torch.where(sound & (indices >= 0) & (indices < limits), indices + first_rows, -1)
-        layout = plain_layout(self._shape_as_one_table(), [0], [0], [], flat=True)
-        inputs, dtype = Inputs(rows.unsqueeze(1), None, None), self._output_dtype
-        return lookup(
-            inputs, layout, [self.weights], dtype, include_last_offset=False, report_faults=False
-        )
-
-    def _shape_as_one_table(self) -> list[int]:
-        return [self.weights_physical_offsets[-1] // self.max_D, self.max_D]
-
-    def _require_one_width(self) -> None:
-        if not self._one_width:
-            raise ValueError(
-                f"embedding_specs is {self.embedding_specs}, but PoolingMode.NONE needs tables of "
-                "one width"
-            )
-
     def _saved_layout(self) -> dict[str, list[int]]:
         """The buffers in which FBGEMM's checkpoints describe their tables and features."""
         tables = self.feature_table_map
@@ -286,18 +258,12 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
         for name, values in self._saved_layout().items():
             dtype = torch.int32 if name == "D_offsets" else torch.int64
             self.register_buffer(name, torch.tensor(values, dtype=dtype, device=device))
-        self._row_limits: Tensor
-        limits = torch.tensor(self._feature_rows, device=device)
-        self.register_buffer("_row_limits", limits, persistent=False)
 
     def _mark_tables(self) -> None:
         """Tells the optimizers where the rows lie. A new or copied parameter lacks the mark."""
         weights = self._parameters.get("weights")
         if weights is not None:
-            unpooled = self.pooling_mode == self._NONE
-            TableRows(weights).mark_flat(
-                self._shape_as_one_table() if unpooled else self._table_shapes
-            )
+            TableRows(weights).mark_flat(self._table_shapes)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
@@ -333,7 +299,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(CheckedLoading):
                 return
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._mark_tables()
-        if self._row_limits.device != self.weights.device:  # after `assign=True`
+        if self.hash_size_cumsum.device != self.weights.device:  # after `assign=True`
             self._write_buffers()
 
 
@@ -385,5 +351,4 @@ def _to_fbgemm(module: Any) -> None:
             output_dtype=precision,
         )
     peer.weights = weights
-    del module._row_limits
     become(module, peer.to(weights.device))

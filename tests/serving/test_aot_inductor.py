@@ -15,6 +15,7 @@ from lookups import Lookup
 from models import lookup_of, make_bags, make_batch
 from processes import python
 from quantized import decode
+from sequences import make_sequences, rows_of
 from serving import ANY, BAD_IDS, BAD_OFFSETS, assert_output_is_right, quick_compiles, spoiled
 from torch import nn
 
@@ -35,7 +36,7 @@ MODES = "max", "mean"
 
 
 class Model(nn.Module):
-    """A fixed batch; a variable, weighted one in another dtype; the drop-ins; quantized tables."""
+    """A fixed batch; a variable, weighted one; the drop-ins; quantized tables; sequences."""
 
     def __init__(self, device):
         super().__init__()
@@ -48,6 +49,8 @@ class Model(nn.Module):
         nn.init.normal_(self.rows.weight)  # the padding row is returned as it is stored
         self.eight = dense_emb.quantize(self.fixed)
         self.four = dense_emb.quantize(self.variable, bits=4)
+        self.sequences = make_sequences(device, padding_idx=None, width=4)
+        self.four_sequences = dense_emb.quantize(self.sequences, bits=4)
         self.register_buffer("scales", torch.randn(1000, device=device))
 
     def variable_batch(self, indices, offsets):
@@ -64,11 +67,18 @@ class Model(nn.Module):
             self.rows(indices),
             self.eight(indices, offsets),
             self.four(*self.variable_batch(indices, offsets)),
+            self.sequences(indices, offsets),
+            self.four_sequences(indices, offsets),
         )
 
     def lookups(self, batch):
         def decoded(bags):
             return [decode(table, 4, bags.bits) for table in bags.parameters()]
+
+        def of_each_id(tables):
+            rows = rows_of(dict(zip("ab", tables, strict=True)), batch, padding_idx=None)
+            ids = torch.arange(len(rows) + 1)
+            return Lookup(ids[:-1], [rows], ids, output_dtype=torch.float32)
 
         fixed = lookup_of(self.fixed, batch, MODES, output_dtype=torch.float32)
         variable = self.variable_batch(*batch[:2])
@@ -80,6 +90,8 @@ class Model(nn.Module):
             Lookup(batch.indices, [self.rows.weight], torch.arange(len(batch.indices) + 1)),
             fixed.but(weights=decoded(self.eight)),
             variable.but(weights=decoded(self.four)),
+            of_each_id(list(self.sequences.parameters())),
+            of_each_id(decoded(self.four_sequences)),
         )
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from lookups import Lookup, assert_equal, from_bags
 from models import lookup_of, make_bags, make_batch
+from sequences import LENGTHS, make_sequence_batch, make_sequences, rows_of
 from serving import ANY, BAD_IDS, BAD_OFFSETS, assert_output_is_right, spoiled
 from torch import nn
 
@@ -204,12 +205,15 @@ def test_a_program_that_was_exported_from_one_sample():
     assert_output_is_right(*runner(export(program))(*batch[:2]), lookup_of(bags, batch, MODES))
 
 
-def test_what_cannot_be_exported_says_why():
-    unpooled = compat.DenseTableBatchedEmbeddingBagsCodegen(
-        [(11, 4)], pooling_mode=compat.PoolingMode.NONE, use_cpu=True
-    )
-    with pytest.raises(torch.onnx.OnnxExporterError, match="NONE cannot be exported"):
-        export(unpooled, make_batch("cpu")[:2])
+def test_sequences_take_any_number_of_ids():
+    sequences = make_sequences()
+    run = runner(export(sequences, make_sequence_batch(sequences)[:2], ([ANY], [ANY])))
+    for lengths in LENGTHS.values():
+        batch = make_sequence_batch(sequences, lengths)
+        assert_equal(*run(*batch[:2]), rows_of(sequences.weights, batch))
+    for change in (BAD_IDS | BAD_OFFSETS).values():
+        with pytest.raises((ERRORS.InvalidArgument, ERRORS.Fail)):
+            run(*spoiled(change)[:2])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

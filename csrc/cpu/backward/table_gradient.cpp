@@ -7,6 +7,7 @@
 #include "cpu/backend.h"
 #include "cpu/backward/row_tasks.h"
 #include "cpu/backward/small_tables.h"
+#include "cpu/common/one_id_bags.h"
 
 namespace dense_emb::cpu {
 namespace {
@@ -149,6 +150,9 @@ Fault CpuBackend::table_gradient(const Lookup& lookup, const GradientDestination
                                  Context& context) {
   const CheckedOffsets bags = check_offsets(lookup.bags, context);
   if (bags.fault) return bags.fault;
+  if (lookup.has_unpooled_slices()) {
+    return table_gradient(with_one_id_bags(lookup, bags.offsets, context), destination, context);
+  }
   std::visit([&](const auto& chosen) { sum_into(chosen, lookup, bags.offsets, context); },
              destination);
   return {};

@@ -4,6 +4,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/common/arrays.h"
+#include "cpu/common/one_id_bags.h"
 #include "cpu/common/tasks.h"
 #include "cpu/forward/long_bags.h"
 #include "cpu/forward/row_summer.h"
@@ -164,6 +165,11 @@ Fault pool_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& tas
 }  // namespace
 
 Fault CpuBackend::pool(const Lookup& lookup, bool /*record_faults*/, Context& context) {
+  if (lookup.has_unpooled_slices()) {
+    const CheckedOffsets bags = check_offsets(lookup.bags, context);
+    if (bags.fault) return bags.fault;
+    return pool(with_one_id_bags(lookup, bags.offsets, context), true, context);
+  }
   BagPlan plan = plan_bags(lookup, context);
   if (plan.fault) return plan.fault;
   const LongBags long_bags(lookup, plan, context);

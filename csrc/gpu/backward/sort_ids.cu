@@ -154,11 +154,13 @@ SortedIds sort_ids(const Lookup& lookup, const Descriptors<KeyedSlice>& slices, 
   const Bags& bags = lookup.bags;
   const int64_t padded = ceil_div(bags.id_count, kInFlight) * kInFlight;
   const auto new_array = [&] { return context.workspace<uint32_t>(padded); };
+  const bool needs_positions =
+      lookup.sample_weights || lookup.max_indices || lookup.has_unpooled_slices();
   SortedIds sorted = {bags.id_count,
                       absent_key,
                       new_array(),
                       new_array(),
-                      lookup.sample_weights || lookup.max_indices ? new_array() : nullptr,
+                      needs_positions ? new_array() : nullptr,
                       uses_mean(lookup) ? context.workspace<int32_t>(bags.count) : nullptr};
   uint32_t* const marks = sorted.bags ? sorted.bags : sorted.payloads;
   const MarkBags mark_bags = {bags, marks, sorted.counts};

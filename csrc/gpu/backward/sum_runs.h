@@ -229,12 +229,15 @@ struct SumRuns {
 
       EntryWindow<kUsesMax>& window = staged.windows[slot / kInFlight];
       const int i = slot % kInFlight;
-      window.sources[i] = slice.pooled_row(bag) + int64_t{arguments.first_column} * size_of(kDType);
+      const int32_t row = slice.mode == Mode::kUnpooled ? payload : bag - slice.first_bag;
+      window.sources[i] = slice.pooled + row * slice.pooled_stride +
+                          int64_t{arguments.first_column} * size_of(kDType);
       window.scales[i] = slice.mode == Mode::kMean ? weight / load(sorted.counts + bag) : weight;
       window.rows[i] = key - table.first_key;
       staged.entry_flags[slot] = slot < end - begin ? kIsPresent | ends_run * kEndsRun : 0;
       if constexpr (kUsesMax) {
-        window.max_indices[i] = max_indices + slice.packed_row(bag) + arguments.first_column;
+        window.max_indices[i] = max_indices + (slice.packed_offset + row * slice.packed_stride) +
+                                arguments.first_column;
         window.positions[i] = slice.mode == Mode::kMax ? static_cast<int32_t>(payload) : -1;
       }
     }

@@ -39,7 +39,7 @@ struct SortedIds {
   uint32_t absent_key;
   uint32_t* keys;
   // Each id's bag, which spares a random read. But if the id's position is needed too, for its
-  // sample weight or for MAX, they are positions, and `bags` is not null.
+  // sample weight, for MAX or for its unpooled row, they are positions, and `bags` is not null.
   uint32_t* payloads;
   uint32_t* bags;   // by position
   int32_t* counts;  // by bag, if any slice uses MEAN

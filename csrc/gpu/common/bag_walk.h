@@ -88,6 +88,15 @@ DE_DEVICE void load_rows(const Table& table, const Window<const char*>& rows, ui
   for (int i = 0; i < kInFlight; ++i) loaded[i] = Loaded::read(table, rows[i], vector);
 }
 
+// Every bad offset is the first one, or else spoils the bag that it ends.
+DE_DEVICE void report_bad_bag(const Bags& bags, int32_t number, const FaultRecorder& faults) {
+  const int64_t begin = read_offset(bags, number), end = read_offset(bags, number + 1);
+  const bool starts_late = number == 0 && begin != 0;
+  const Fault fault =
+      check_offset(bags, starts_late ? 0 : number + 1, begin, starts_late ? begin : end);
+  if (fault) faults.record(fault);
+}
+
 struct BagWalk {
   // A longer bag still goes to one group, so more blocks would not help its slice.
   static constexpr int kMostWorkPerBag = 64;
@@ -163,7 +172,7 @@ struct BagWalk {
     const uint64_t steps = uint64_t{steps_per_tile} * tiles;
     const uint32_t each = steps / warps, extra = steps - uint64_t{each} * warps;
     const uint64_t first = uint64_t{each} * warp + smaller(warp, extra);
-    const uint32_t tile = tiles == 1 ? 0 : first / steps_per_tile;
+    const uint32_t tile = tiles == 1 || first == 0 ? 0 : first / steps_per_tile;
     shared<StagedBags>().cursors[own] = {
         tile, static_cast<uint32_t>(first - uint64_t{tile} * steps_per_tile), each + (warp < extra),
         most_at_once};
@@ -260,12 +269,7 @@ struct BagWalk {
   // Lists a long bag, or reports a bad one.
   DE_DEVICE void set_aside(int32_t number, const CheckedBag& bag) const {
     if (bag.is_good) return long_bags.add(number, bag.range);
-    // Every bad offset is the first one, or else spoils the bag that it ends.
-    const int64_t begin = read_offset(bags, number), end = read_offset(bags, number + 1);
-    const bool starts_late = number == 0 && begin != 0;
-    const Fault fault =
-        check_offset(bags, starts_late ? 0 : number + 1, begin, starts_late ? begin : end);
-    if (fault) faults.record(fault);
+    report_bad_bag(bags, number, faults);
   }
 };
 

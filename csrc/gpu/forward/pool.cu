@@ -53,7 +53,8 @@ struct CheckOnlyOffset {
 
 void launch_pool(const Lookup& lookup, FaultRecorder faults, Context& context) {
   if (lookup.slices.empty()) return launch_one_block(CheckOnlyOffset{lookup.bags, faults}, context);
-  const PoolArguments arguments = {plan_bag_walk(lookup, faults, context), lookup.sample_weights,
+  const auto plan_walk = lookup.has_unpooled_slices() ? plan_id_walk : plan_bag_walk;
+  const PoolArguments arguments = {plan_walk(lookup, faults, context), lookup.sample_weights,
                                    lookup.max_indices, lookup.pooled_dtype};
   with_table_format(lookup, [&](auto dtype, auto uses_max, auto encoding) {
     using Kernel =

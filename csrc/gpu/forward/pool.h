@@ -116,6 +116,9 @@ void with_table_format(const Lookup& lookup, const Body& body) {
   }
 }
 
+// For unpooled slices: a walk whose bags are the ids. It launches the check of the offsets.
+BagWalk plan_id_walk(const Lookup& lookup, FaultRecorder faults, Context& context);
+
 void launch_pool(const Lookup& lookup, FaultRecorder faults, Context& context);
 void launch_pool_long_bags(const Lookup& lookup, const PoolArguments& arguments, Context& context);
 

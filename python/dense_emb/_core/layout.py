@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-SUM, MEAN, MAX = range(3)
+SUM, MEAN, MAX, UNPOOLED = range(4)  # all of a layout's features are unpooled, or none
 NO_PADDING = -1
 
 
@@ -40,11 +40,21 @@ class Layout(NamedTuple):
     def feature_widths(self) -> list[int]:
         return [self.table_shapes[2 * table + 1] for table in self.feature_tables]
 
-    def output_shape(self, bags: int) -> list[int]:
+    def is_unpooled(self) -> bool:
+        """The output is then `[ids, width]`, and only the offsets tell each feature's rows."""
+        return UNPOOLED in self.feature_modes[:1]
+
+    def output_shape(self, bags: int, ids: int) -> list[int]:
+        if self.is_unpooled():
+            return [ids, self.feature_widths()[0]]
         return output_shape(bags, self.feature_widths(), self.batch_sizes)
 
 
 # TorchScript compiles the functions below, and takes no nested comprehension or `zip(strict=)`.
+
+
+def unpooled_modes(features: int) -> list[int]:
+    return [3] * features  # UNPOOLED: a script cannot read a global
 
 
 def block_shapes(widths: list[int], batch_sizes: list[int]) -> list[tuple[int, int]]:

@@ -21,6 +21,7 @@ from dense_emb._core.dtypes import scale_dtype, sum_dtype
 from dense_emb._core.layout import join_output, split_flat, split_output
 from dense_emb._core.rules import Rule, TableSettings, UpdateOptions
 from dense_emb._lazy import dense_warning, streams
+from dense_emb._ops.inputs import feature_of_each_id
 from dense_emb._ops.sources import NO_TABLE, Backward, GradientSource, gradient_source
 from dense_emb._ops.table_gradient import TABLE_GRADIENT
 from dense_emb._ops.update_tables import StepTensors, UpdatePlan
@@ -315,15 +316,20 @@ class SourceList:
 
 
 def _scaled_source(source: GradientSource, scales: dict[int, Tensor] | None) -> GradientSource:
-    """With a copy of the output gradient, in which each table's columns have their own scale."""
+    """With a copy of the output gradient, in which each table's part has its own scale."""
     if scales is None:
         return source
     backward, layout = source.backward, source.backward.options.layout
     dtype = sum_dtype(backward.options.table_dtype)
-    blocks = split_output(backward.output_gradient, layout.feature_widths(), layout.batch_sizes)
-    blocks = [
-        scaled(block.to(dtype), scales.get(0 if layout.flat else table))
-        for block, table in zip(blocks, layout.feature_tables, strict=True)
-    ]
-    gradient = join_output(blocks, layout.batch_sizes)
+    gradient = backward.output_gradient.to(dtype)
+    own = [scales.get(0 if layout.flat else table) for table in layout.feature_tables]
+    if layout.is_unpooled():
+        offsets: Any = backward.inputs.offsets
+        one = torch.ones_like(next(iter(scales.values())))
+        factors = torch.stack([one if scale is None else scale for scale in own])
+        features = feature_of_each_id(len(gradient), offsets, len(own), layout.batch_sizes)
+        gradient = scaled(gradient, factors[features, None])
+    else:
+        blocks = split_output(gradient, layout.feature_widths(), layout.batch_sizes)
+        gradient = join_output(list(map(scaled, blocks, own)), layout.batch_sizes)
     return source._replace(backward=dataclasses.replace(backward, output_gradient=gradient))

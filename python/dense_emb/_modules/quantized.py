@@ -1,4 +1,4 @@
-"""What `quantize` makes of `EmbeddingBags`, `EmbeddingBag` and `Embedding`.
+"""What `quantize` makes of `EmbeddingBags`, `EmbeddingSequences`, `EmbeddingBag` and `Embedding`.
 
 Each table is a uint8 parameter without a gradient. Unlike a buffer, it stays tied under `to`.
 """
@@ -18,8 +18,9 @@ from dense_emb._core.torch_private import parameter_of, registered_tensor, repla
 from dense_emb._modules.embedding import Embedding, one_id_bags
 from dense_emb._modules.embedding_bag import EmbeddingBag, bag_inputs, jagged_parts, shrink_rows
 from dense_emb._modules.embedding_bags import EmbeddingBags
-from dense_emb._modules.named_tables import NamedBags
-from dense_emb._modules.registry import QUANTIZE, TO_TORCH, LeftAlone, change_class
+from dense_emb._modules.embedding_sequences import EmbeddingSequences, NamedSequences
+from dense_emb._modules.named_tables import NamedBags, NamedTables
+from dense_emb._modules.registry import QUANTIZE, TO_TORCH, LeftAlone, change_class, kind_of
 from dense_emb._ops.quantized_rows import quantize_table
 from dense_emb._tables.loading import CheckedLoading, Options
 from dense_emb._tables.rows import is_dtensor
@@ -56,8 +57,8 @@ def _refuse_to_torch(_: nn.Module) -> NoReturn:
     )
 
 
-class QuantizedEmbeddingBags(Quantized, NamedBags):
-    """An `EmbeddingBags` for inference. Each of its `weights` is `[num_embeddings, bytes]`."""
+class QuantizedTables(Quantized, NamedTables):
+    """Named tables for inference. Each of its `weights` is `[num_embeddings, bytes]`."""
 
     _widths: list[int]
 
@@ -76,9 +77,17 @@ class QuantizedEmbeddingBags(Quantized, NamedBags):
         return {key: options | self._row_format(width) for (key, options), width in tables}
 
     def _empty_like(self, tables: Mapping[str, Table], features: Mapping[str, str]) -> Any:
-        empty = QuantizedEmbeddingBags(tables, features, self.output_dtype, self.spare_indices)
+        empty = kind_of(self)(tables, features, self.output_dtype, self.spare_indices)
         empty.bits, empty._widths = self.bits, [table.embedding_dim for table in tables.values()]
         return empty
+
+
+class QuantizedEmbeddingBags(QuantizedTables, NamedBags):
+    """An `EmbeddingBags` for inference."""
+
+
+class QuantizedEmbeddingSequences(QuantizedTables, NamedSequences):
+    """An `EmbeddingSequences` for inference."""
 
 
 class QuantizedTable(Quantized):
@@ -201,7 +210,8 @@ def _quantize_named_tables(module: Any, quantizer: Quantizer) -> None:
         name: dataclasses.replace(table, embedding_dim=width)
         for (name, table), width in zip(tables.items(), module._widths, strict=True)
     }
-    quantizer.finish(module, QuantizedEmbeddingBags)
+    pools = isinstance(module, NamedBags)
+    quantizer.finish(module, QuantizedEmbeddingBags if pools else QuantizedEmbeddingSequences)
 
 
 def quantize_one_table(module: Any, quantizer: Quantizer) -> None:
@@ -214,5 +224,5 @@ def quantize_one_table(module: Any, quantizer: Quantizer) -> None:
     quantizer.finish(module, QuantizedEmbeddingBag if pools else QuantizedEmbedding)
 
 
-QUANTIZE.register(EmbeddingBags)(lambda _: _quantize_named_tables)
+QUANTIZE.register(EmbeddingBags, EmbeddingSequences)(lambda _: _quantize_named_tables)
 QUANTIZE.register(EmbeddingBag, Embedding)(lambda _: quantize_one_table)

@@ -1,4 +1,4 @@
-"""What `to_torch` makes of an `EmbeddingBags`. TorchScript compiles this file."""
+"""What `to_torch` makes of the modules of named tables. TorchScript compiles this file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,18 +11,20 @@ from dense_emb._core.arguments import flatten_any_batch_sizes, require_tensor
 from dense_emb._core.layout import Layout, split_output
 from dense_emb._core.torch_private import parameters_of
 from dense_emb._modules.embedding_bags import EmbeddingBags
-from dense_emb._modules.registry import TO_TORCH, to_class
+from dense_emb._modules.embedding_sequences import EmbeddingSequences
+from dense_emb._modules.float_tables import FloatTables
+from dense_emb._modules.registry import TO_TORCH, kind_of, to_class
 from dense_emb._ops.inputs import Inputs
 from dense_emb._ops.torch_lookup import torch_lookup
 from dense_emb._tables.table import Table
 
 
-class TorchEmbeddingBags(EmbeddingBags):
-    """An `EmbeddingBags` whose lookup is made of torch's own operators."""
+class TorchTables(FloatTables):
+    """Named tables whose lookup is made of torch's own operators."""
 
     output_dtype: torch.dtype | None
 
-    def __prepare_scriptable__(self) -> "TorchEmbeddingBags":
+    def __prepare_scriptable__(self) -> "TorchTables":
         # A script cannot find a parameter by a name that is not written in its source.
         self._scripted_weights = [self._stored_weight(name, "scripted") for name in self._tables]
         self._scripted_features = list(self._features)
@@ -35,7 +37,7 @@ class TorchEmbeddingBags(EmbeddingBags):
         per_sample_weights: Tensor | None = None,
         batch_sizes: list[int] | list[list[int]] | None = None,
     ) -> Tensor:
-        """As `EmbeddingBags.forward`: `[batch, sum of the features' widths]`, or 1-D."""
+        """As the `forward` of the module that it was."""
         if is_scripting():
             weights = self._scripted_weights
         else:
@@ -55,6 +57,15 @@ class TorchEmbeddingBags(EmbeddingBags):
         inputs, dtype = Inputs(indices, offsets, per_sample_weights), self.output_dtype
         return torch_lookup(inputs, layout, weights, dtype, bool(self.sparse))
 
+    def _empty_like(self, tables: Mapping[str, Table], features: Mapping[str, str]) -> Any:
+        empty = super()._empty_like(tables, features)
+        empty.__class__ = kind_of(self)
+        return empty
+
+
+class TorchEmbeddingBags(TorchTables, EmbeddingBags):
+    """An `EmbeddingBags` whose lookup is made of torch's own operators."""
+
     def split(  # type: ignore[override]
         self, output: Tensor, batch_sizes: list[int] | list[list[int]] | None = None
     ) -> dict[str, Tensor]:
@@ -66,10 +77,12 @@ class TorchEmbeddingBags(EmbeddingBags):
             pieces = split_output(output, widths, flatten_any_batch_sizes(batch_sizes, len(widths)))
             return {name: pieces[f] for f, name in enumerate(self._scripted_features)}
 
-    def _empty_like(self, tables: Mapping[str, Table], features: Mapping[str, str]) -> Any:
-        empty = super()._empty_like(tables, features)
-        empty.__class__ = TorchEmbeddingBags
-        return empty
+
+class TorchEmbeddingSequences(TorchTables, EmbeddingSequences):
+    """An `EmbeddingSequences` whose lookup is made of torch's own operators."""
 
 
 TO_TORCH.register(EmbeddingBags, TorchEmbeddingBags)(lambda _: to_class(TorchEmbeddingBags))
+TO_TORCH.register(EmbeddingSequences, TorchEmbeddingSequences)(
+    lambda _: to_class(TorchEmbeddingSequences)
+)

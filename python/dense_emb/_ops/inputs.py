@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dense_emb._core.layout import first_bags
 from dense_emb._core.torch_private import bare_operator, is_traced
 
 _check_readable = bare_operator(torch.ops.dense_emb.check_readable.default)
@@ -34,6 +35,21 @@ def explicit_inputs(inputs: Inputs, has_last_offset: bool) -> tuple[Tensor, Tens
     if not has_last_offset:
         offsets = torch.cat([offsets, offsets.new_full([1], indices.size(0))])
     return indices, offsets, sample_weights
+
+
+def feature_of_each_id(ids: int, offsets: Tensor, features: int, batch_sizes: list[int]) -> Tensor:
+    """Two features with offsets [0, 2, 3, 3, 5] -> [0, 0, 0, 1, 1]. The host does not wait.
+
+    The result names a feature whatever `offsets` holds, since a slice cannot fail.
+    """
+    if len(batch_sizes) == 0:
+        batch = max((offsets.numel() - 1) // features, 1)
+        starts = offsets[batch::batch][: features - 1].contiguous()
+    else:
+        bags = first_bags(0, features, batch_sizes)[1:-1]
+        starts = torch.cat([offsets[:0]] + [offsets[bag : bag + 1] for bag in bags])
+    positions = torch.arange(ids, dtype=offsets.dtype, device=offsets.device)
+    return torch.searchsorted(starts, positions, right=True)
 
 
 def check_readable(

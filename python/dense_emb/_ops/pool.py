@@ -66,7 +66,7 @@ class Pool(Operator):
                     f"{name} is on device {tensor.device}, but indices is on {indices.device}; "
                     "all tensors must be on one device"
                 )
-        shape = options.layout.output_shape(offsets.numel() - 1)
+        shape = options.layout.output_shape(offsets.numel() - 1, indices.numel())
         if indices.device.type != "meta":
             # An error raised while tracing loses its type, so a negative size is the kernel's.
             shape = [max(size, 0) if isinstance(size, int) else size for size in shape]
@@ -86,16 +86,18 @@ def pool_tables(options: LookupOptions, inputs: Inputs, tables: Sequence[Any]) -
     max_indices = inputs.indices.new_empty([0], dtype=torch.int32)
     if options.uses_max:
         max_indices = join_output([_find_max(ids, tables[ids.table]) for ids in features], sizes)
-    return round_once(_sum_bags(features, tables, sizes), options.output_dtype), max_indices
+    return round_once(
+        _sum_bags(features, tables, options.layout), options.output_dtype
+    ), max_indices
 
 
 def pool_at(options: LookupOptions, inputs: Inputs, weights: list[Tensor], at: Tensor) -> Tensor:
     """Pools with `max_indices` given, and is differentiable: MAX's second derivative."""
     features = split_by_feature(options, inputs, weights, at)
-    return _sum_bags(features, tables_of(weights, options.layout), options.layout.batch_sizes)
+    return _sum_bags(features, tables_of(weights, options.layout), options.layout)
 
 
-def _sum_bags(features: list[FeatureIds], tables: Sequence[Any], batch_sizes: list[int]) -> Tensor:
+def _sum_bags(features: list[FeatureIds], tables: Sequence[Any], layout: Layout) -> Tensor:
     pooled = []
     for ids in features:
         table = tables[ids.table]
@@ -103,7 +105,7 @@ def _sum_bags(features: list[FeatureIds], tables: Sequence[Any], batch_sizes: li
         for positions, rows, bags in ids.chunks():
             sums.index_add_(0, bags, ids.weighted(table[rows].to(sums.dtype), positions, bags))
         pooled.append(sums / ids.divisors)
-    return join_output(pooled, batch_sizes)
+    return torch.cat(pooled) if layout.is_unpooled() else join_output(pooled, layout.batch_sizes)
 
 
 def _find_max(ids: FeatureIds, table: Any) -> Tensor:

@@ -72,6 +72,8 @@ def split_by_feature(
             _C.raise_bad_id(feature, begin + at, int(ids[at]), id_limit, options.feature_names)
 
         positions = torch.arange(begin, end, device=ids.device)
+        if layout.is_unpooled():  # each id is a bag
+            bounds = torch.arange(begin, end + 1, device=ids.device)
         bags = torch.searchsorted(bounds, positions, right=True) - 1
         counted, mode = ids != layout.feature_padding[feature], layout.feature_modes[feature]
         counts = bags.new_zeros(len(bounds) - 1)

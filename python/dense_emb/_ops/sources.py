@@ -125,18 +125,26 @@ def _ids_agree(sources: list[GradientSource]) -> bool:
 def source_arguments(sources: list[GradientSource], like: Tensor) -> tuple[Any, ...]:
     """`GradientSources` in csrc/torch/summed_sources.h: the sources' batches, end to end."""
     if not sources:
-        return [], like.new_empty((0, 0), dtype=torch.int64), None, None, True, None, [], []
+        return [], like.new_empty((0, 0), dtype=torch.int64), None, None, True, None, [], [], []
     backwards = [source.backward for source in sources]
     plans, first = [backward.options.plan for backward in backwards], backwards[0]
     if len(sources) == 1:
         bags = *first.inputs, first.options.include_last_offset, first.max_indices
-        return plans, *bags, [first.output_gradient], sources[0].tables
+        return plans, *bags, [first.output_gradient], [], sources[0].tables
     gradients = [backward.output_gradient for backward in backwards]
     if len({gradient.dtype for gradient in gradients}) > 1:
         check_readable(first.inputs.indices, None, False, [*gradients])
         gradients = [gradient.float() for gradient in gradients]
     tables = [table for source in sources for table in source.tables]
-    return plans, *_join_inputs(backwards), True, _join_max_indices(backwards), gradients, tables
+    sizes = [size for backward in backwards[:-1] for size in _bags_and_ids(backward)]
+    bags = *_join_inputs(backwards), True, _join_max_indices(backwards)
+    return plans, *bags, gradients, sizes, tables
+
+
+def _bags_and_ids(backward: Backward) -> tuple[int, int]:
+    ids, offsets, _ = backward.inputs
+    bags = len(ids) if offsets is None else len(offsets) - backward.options.include_last_offset
+    return bags, ids.numel()
 
 
 def _join_inputs(backwards: list[Backward]) -> Inputs:
@@ -154,9 +162,12 @@ def _join_inputs(backwards: list[Backward]) -> Inputs:
     if is_2d and len({ids.shape[1] for ids in all_ids}) == 1:
         ids = torch.cat(all_ids)
         return Inputs(ids, None, None if sample_weights is None else sample_weights.view(ids.shape))
+    any_unpooled = any([backward.options.layout.is_unpooled() for backward in backwards])
     flat_ids, ends, ids_before = [], [], 0
     for number, backward in enumerate(backwards):
         ids, offsets, _ = explicit_inputs(backward.inputs, backward.options.include_last_offset)
+        if any_unpooled:  # or a bad offset could lead past the rows of such a source's gradient
+            offsets = torch.cat([offsets.new_zeros(1), offsets[1:].clamp(0, len(ids))])
         if not spare[number] and number + 1 < len(backwards):
             offsets = offsets[:-1]  # the next source's first entry closes this one's last bag
         flat_ids.append(ids)

@@ -59,7 +59,11 @@ class SparseTableGradient(TableGradient):
         gradient, max_indices, wanted = own
         features = split_by_feature(options, inputs, [gradient], max_indices)
         readers: dict[int, list[Any]] = {table: [] for table in wanted}
-        for ids, block in zip(features, blocks_of(gradient, options.layout), strict=True):
+        if options.layout.is_unpooled():
+            blocks = gradient.split([len(ids.divisors) for ids in features])
+        else:
+            blocks = blocks_of(gradient, options.layout)
+        for ids, block in zip(features, blocks, strict=True):
             readers.get(ids.table, []).append((ids, block))
         all_rows, all_values = [], []
         no_rows = inputs.indices.new_empty([0], dtype=torch.int64)

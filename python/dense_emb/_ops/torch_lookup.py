@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dense_emb._core.arguments import mode_number
 from dense_emb._core.dtypes import sum_dtype
-from dense_emb._core.layout import Layout, first_bags, join_output
+from dense_emb._core.layout import Layout, first_bags, join_output, unpooled_modes
 from dense_emb._ops.inputs import Inputs
 
 
@@ -35,10 +35,13 @@ def torch_lookup(
 
     # A piece for each feature, and a last one of spare ids.
     lengths: list[int] = (torch.cat([bounds[1:], bounds.new_full([1], count)]) - bounds).tolist()
-    all_ids, all_bags = (
-        indices.split(lengths),
-        _bag_of_each_id(offsets * sound, count).split(lengths),
-    )
+    dtype = tables[0].dtype if dtype is None else dtype
+    if layout.feature_modes[:1] == unpooled_modes(1):
+        spare = lengths.pop()  # 0, unless the offsets are bad
+        lengths[-1] += spare
+        return _unpooled_rows(indices.split(lengths), layout, tables, faults, sparse).to(dtype)
+    all_ids = indices.split(lengths)
+    all_bags = _bag_of_each_id(offsets * sound, count).split(lengths)
     all_scales: list[Tensor] = []
     if sample_weights is not None:
         all_scales = list(sample_weights.split(lengths))
@@ -56,9 +59,19 @@ def torch_lookup(
             bags = torch.where(ids == padding, batch, bags)  # one more bag, which is dropped
         pooled.append(_pool(rows, bags, batch + 1, layout.feature_modes[feature])[:-1])
     output = join_output(pooled, layout.batch_sizes)
-    return output.masked_fill(faults != 0, float("nan")).to(
-        tables[0].dtype if dtype is None else dtype
-    )
+    return output.masked_fill(faults != 0, float("nan")).to(dtype)
+
+
+def _unpooled_rows(
+    all_ids: list[Tensor], layout: Layout, tables: list[Tensor], faults: Tensor, sparse: bool
+) -> Tensor:
+    pieces: list[Tensor] = []
+    for feature, number in enumerate(layout.feature_tables):
+        ids, padding = all_ids[feature], layout.feature_padding[feature]
+        rows, bad_ids = _gather(ids, tables[number], padding, sparse)
+        pieces.append(rows.masked_fill((ids == padding).unsqueeze(1), 0) if padding >= 0 else rows)
+        faults = faults + bad_ids
+    return torch.cat(pieces).masked_fill(faults != 0, float("nan"))
 
 
 def torch_rows(ids: Tensor, table: Tensor) -> Tensor:
@@ -105,6 +118,8 @@ def _check_arguments(
             raise ValueError("per_sample_weights must have the shape of indices")
         if mode_number("max") in layout.feature_modes:
             raise ValueError("per_sample_weights cannot be used with mode 'max'")
+        if layout.feature_modes[:1] == unpooled_modes(1):
+            raise ValueError("per_sample_weights cannot be used without pooling")
 
 
 def _count_bad_offsets(offsets: Tensor, ids: int, bags: Tensor, spare_indices: bool) -> Tensor:

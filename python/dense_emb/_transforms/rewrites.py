@@ -23,8 +23,8 @@ from dense_emb._ops.torch_lookup import torch_lookup
 def _for_onnx(options: LookupOptions, inputs: Inputs, *weights: Tensor) -> Tensor:
     if options.layout.row_shards:
         raise NotImplementedError(
-            "sharded tables and FBGEMM's PoolingMode.NONE cannot be exported to ONNX. Load the "
-            "tables into a dense_emb.EmbeddingBags or a torch.nn.Embedding, and export that"
+            "sharded tables cannot be exported to ONNX. Load the full state dict into a model in "
+            "one process, and export that"
         )
     tables = tables_of(weights, options.layout)
     return torch_lookup(inputs, options.layout, tables, options.output_dtype, sparse=False)
@@ -47,7 +47,8 @@ def _require_kernels(indices: Tensor, table_dtype: torch.dtype) -> None:
 
 def _fake_aot_pool(indices: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
     layout, _, _, dtype, _, _ = POOL.take_layout(rest)
-    return indices.new_empty(layout.output_shape(offsets.numel() - 1), dtype=dtype_named(dtype))
+    shape = layout.output_shape(offsets.numel() - 1, indices.numel())
+    return indices.new_empty(shape, dtype=dtype_named(dtype))
 
 
 def _rewrite(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:

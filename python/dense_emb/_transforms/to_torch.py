@@ -10,9 +10,10 @@ from dense_emb._transforms.copying import Model, changed_copy
 def to_torch(model: Model, *, share: bool = False) -> Model:
     """A copy of `model` whose exported or scripted form loads without dense_emb.
 
-    Each drop-in becomes the module that it replaces. Each `EmbeddingBags` becomes a module of
-    torch's own operators, with the same `forward`, shapes and state dict. Results agree to
-    rounding. Calls of dense_emb's functions, such as `embedding_bags`, are not changed.
+    Each drop-in becomes the module that it replaces. Each `EmbeddingBags` and `EmbeddingSequences`
+    becomes a module of torch's own operators, with the same `forward`, shapes and state dict.
+    Results agree to rounding. Calls of dense_emb's functions, such as `embedding_bags`, are not
+    changed.
 
     Args:
         share: saves memory, by having the copy hold `model`'s very parameters. Training or

@@ -1,11 +1,12 @@
 """Takes some of a lookup's features, as a lookup of their own."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from dense_emb._core.layout import Layout, first_bags, join_output
+from dense_emb._core.layout import SUM, Layout, first_bags, join_output
 from dense_emb._core.options import LookupOptions
 from dense_emb._ops.inputs import Inputs, explicit_inputs
 from dense_emb._ops.portable import blocks_of
@@ -71,6 +72,16 @@ class BatchByFeature:
                 ids_before += self.id_count(f)
             max_indices = join_output(moved, sizes)
         return Backward(options, inputs, gradient, max_indices)
+
+
+def with_one_id_bags(options: LookupOptions, inputs: Inputs) -> tuple[LookupOptions, Inputs]:
+    """An unpooled lookup as a variable batch, whose output is the same rows, flattened."""
+    batch = BatchByFeature(options, inputs)
+    bounds = [0, *batch.first_ids[1:-1], len(batch.ids)]
+    sizes = [end - start for start, end in pairwise(bounds)]
+    layout = options.layout._replace(feature_modes=[SUM] * len(sizes), batch_sizes=sizes)
+    offsets = torch.arange(len(batch.ids) + 1, device=batch.ids.device)
+    return replace(options, layout=layout), Inputs(batch.ids, offsets, None)
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

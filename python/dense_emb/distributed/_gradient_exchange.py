@@ -25,7 +25,7 @@ from dense_emb._lazy.shard_gradient import local_part
 from dense_emb._ops.inputs import Inputs
 from dense_emb._ops.sources import NO_TABLE, Backward, GradientSource
 from dense_emb._tables.rows import is_dtensor, local_tensor
-from dense_emb.distributed._features import BatchByFeature
+from dense_emb.distributed._features import BatchByFeature, with_one_id_bags
 from dense_emb.distributed._messages import Message, Scaled, exchange, new_buffer
 from dense_emb.distributed._table_gradient import ShardedTableGradient
 
@@ -95,6 +95,9 @@ def _new_sources(tables: list[Any], sent: list[Sent], ranks: int) -> Iterator[Gr
         if backward.options.layout.flat or backward.options.layout.row_shards:
             yield GradientSource(backward, targets[:1] if backward.options.layout.flat else targets)
             continue
+        if backward.options.layout.is_unpooled():
+            bags_of_ids = with_one_id_bags(backward.options, backward.inputs)
+            backward = Backward(*bags_of_ids, backward.output_gradient.flatten())
         batch, layout = BatchByFeature(backward.options, backward.inputs), backward.options.layout
         ids, bags = [0] * len(targets), [0] * len(targets)
         for feature, table in enumerate(layout.feature_tables):

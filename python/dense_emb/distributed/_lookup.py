@@ -25,8 +25,7 @@ from dense_emb._autograd.router import lookup
 from dense_emb._core.arguments import table_shapes
 from dense_emb._core.dtypes import FLOAT_DTYPES, sum_dtype
 from dense_emb._core.layout import Layout, block_shapes
-from dense_emb._modules.ids import feature_of_each_id
-from dense_emb._ops.inputs import Inputs
+from dense_emb._ops.inputs import Inputs, feature_of_each_id
 from dense_emb.distributed._collectives import (
     all_gather,
     all_reduce,

@@ -25,7 +25,7 @@ from dense_emb._ops.route_ids import Routes, route_ids, rows_per_shard
 from dense_emb._ops.sources import Backward
 from dense_emb._tables.rows import is_dtensor
 from dense_emb.distributed._collectives import cast
-from dense_emb.distributed._features import BatchByFeature, offsets_of
+from dense_emb.distributed._features import BatchByFeature, offsets_of, with_one_id_bags
 from dense_emb.distributed._messages import Message, exchange, new_buffer, report_failure
 
 # Takes a backward for each rank, and the table of each of their layouts' tables.
@@ -35,13 +35,22 @@ SendGradients = Callable[[list[Backward], list[Any]], None]
 def sharded_lookup(
     options: LookupOptions, inputs: Inputs, weights: list[Any], purpose: str, send: SendGradients
 ) -> Tensor:
-    sharded = [table for table, weight in enumerate(weights) if is_dtensor(weight)]
-    replicated = [table for table in range(len(weights)) if table not in sharded]
     try:
         _check_batch(options, inputs, weights)
     except Exception:
-        report_failure(weights[sharded[0]].device_mesh)
+        report_failure(next(filter(is_dtensor, weights)).device_mesh)
         raise
+    if not options.layout.is_unpooled():
+        return _checked_lookup(options, inputs, weights, purpose, send)
+    rows = _checked_lookup(*with_one_id_bags(options, inputs), weights, purpose, send)
+    return rows.view(-1, options.layout.feature_widths()[0])
+
+
+def _checked_lookup(
+    options: LookupOptions, inputs: Inputs, weights: list[Any], purpose: str, send: SendGradients
+) -> Tensor:
+    sharded = [table for table, weight in enumerate(weights) if is_dtensor(weight)]
+    replicated = [table for table in range(len(weights)) if table not in sharded]
     batch, layout = BatchByFeature(options, inputs), options.layout
     features, own, own_inputs = batch.select(sharded)
     pooled = _pool_shards(own, own_inputs, [weights[t] for t in sharded], purpose, send)
@@ -71,6 +80,8 @@ def _check_batch(options: LookupOptions, inputs: Inputs, weights: list[Any]) -> 
         raise TypeError(f"the tables are {[w.dtype for w in weights]}, but must have one dtype")
     if inputs.sample_weights is not None and MAX in layout.feature_modes:
         raise ValueError("per_sample_weights cannot be used with mode 'max'")
+    if inputs.sample_weights is not None and layout.is_unpooled():
+        raise ValueError("per_sample_weights cannot be used without pooling")
     rows = [layout.table_shape(table)[0] for table in layout.feature_tables]
     with torch.no_grad():
         explicit = Inputs(*explicit_inputs(inputs, options.include_last_offset))

@@ -11,7 +11,7 @@ from torchrec.distributed.embedding_types import GroupedEmbeddingConfig
 
 from dense_emb._core.arguments import join_names
 from dense_emb._core.layout import SUM
-from dense_emb._modules.ids import feature_of_each_id
+from dense_emb._ops.inputs import feature_of_each_id
 from dense_emb._runtime.memory import prefer_huge_pages
 from dense_emb.torchrec import _jagged
 from dense_emb.torchrec._collection import DTYPES, mode_of
