@@ -26,9 +26,8 @@ from dense_emb._transforms.table_files import TableFiles
 from dense_emb._transforms.to_torch import to_torch
 
 _stored_names.install()
-_registry.PLUGINS["torchrec.modules.embedding_modules.EmbeddingBagCollection"] = (
-    "dense_emb.torchrec"
-)
+for _name in "EmbeddingBagCollection", "EmbeddingCollection":
+    _registry.PLUGINS[f"torchrec.modules.embedding_modules.{_name}"] = "dense_emb.torchrec"
 
 __version__ = "0.2.0"
 

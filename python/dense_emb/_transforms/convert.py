@@ -20,7 +20,7 @@ def convert(model: Model, *, embeddings: bool = False) -> Model:
     has no module of these kinds.
 
     Args:
-        embeddings: converts `nn.Embedding` too.
+        embeddings: converts `nn.Embedding` and TorchRec's `EmbeddingCollection` too.
 
     Returns:
         `model`.

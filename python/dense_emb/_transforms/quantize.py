@@ -27,9 +27,9 @@ def quantize(
 ) -> Model:
     """A copy of `model` for inference, whose tables have `bits` bits an element.
 
-    Each of dense_emb's `EmbeddingBags`, `EmbeddingBag`, `Embedding` and `EmbeddingBagCollection`
-    becomes a module with the same `forward`, which gives no gradient. Its tables keep their keys in
-    the state dict, as uint8 `[rows, bytes]`. A warning names any other table.
+    Each of dense_emb's modules, but for FBGEMM's drop-in, becomes one with the same `forward`,
+    which gives no gradient. Its tables keep their keys in the state dict, as uint8 `[rows, bytes]`.
+    A warning names any other table.
 
     A model on the meta device can be quantized, and then take a quantized state dict with
     `assign=True`.
@@ -89,6 +89,8 @@ def _why_left(module: nn.Module, bits: int) -> str | None:
     if "TableBatchedEmbedding" in kind.__name__:
         return "which is FBGEMM's kind of module. Load its tables into a dense_emb.EmbeddingBags"
     convertible = [base for base in kind.__mro__ if CONVERT.get(base) or CONVERT_UNPOOLED.get(base)]
+    if CONVERT_UNPOOLED.get(kind) and not isinstance(module, nn.Embedding):
+        return None  # a collection that calls its tables, each of which has its own turn
     if kind in convertible:
         return "which needs dense_emb.convert(model, embeddings=True) first"
     is_table = (convertible or is_ours(module)) and next(module.parameters(), None) is not None

@@ -8,7 +8,7 @@ except (ImportError, OSError) as error:
         "Install them with: pip install 'dense_emb[torchrec]'"
     ) from error
 
-from dense_emb.torchrec import _quantized  # noqa: F401 - registers its handler
+from dense_emb.torchrec import _quantized, _sequences  # noqa: F401 - they register handlers
 from dense_emb.torchrec._checkpoint import load_optimizer_state, optimizer_state_dict
 from dense_emb.torchrec._clipping import clip_grad_norm_
 from dense_emb.torchrec._collection import EmbeddingBagCollection

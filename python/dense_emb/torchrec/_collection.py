@@ -100,9 +100,7 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection, CheckedLoading):
             self._initialize(config)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> "EmbeddingBagCollection":
-        """As in torch. It is also the only call by which `DistributedModelParallel` shows that it
-        has left this collection unsharded."""
-        if getattr(fn, "__module__", "") != "torchrec.distributed.model_parallel":
+        if not is_placed_by_torchrec(fn):
             return super().apply(fn)
         configs = self.embedding_bag_configs()
         on_meta = [config for config in configs if self.embedding_bags[config.name].weight.is_meta]
@@ -119,13 +117,7 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection, CheckedLoading):
         return self
 
     def __delattr__(self, name: str) -> None:
-        # The quantizers go by exact class. Their last act is to take this from what they kept.
-        if name == "qconfig":
-            warnings.warn(
-                "the quantizer left dense_emb's EmbeddingBagCollection in floating point. Use "
-                "dense_emb.quantize(model), or give the quantizer dense_emb.to_torch(model)",
-                stacklevel=2,
-            )
+        warn_of_quantizer(self, name)
         super().__delattr__(name)
 
     def _table_options(self) -> dict[str, Options]:
@@ -147,12 +139,27 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection, CheckedLoading):
         return KeyedTensor(keys=self._keys, length_per_key=self._widths, values=values)
 
     def __prepare_scriptable__(self) -> None:
-        _refuse_script()
+        refuse_script()
 
 
-def _refuse_script() -> NoReturn:
+def is_placed_by_torchrec(applied: Callable[[nn.Module], None]) -> bool:
+    """Only by `apply` does `DistributedModelParallel` show that it has left a module unsharded."""
+    return getattr(applied, "__module__", "") == "torchrec.distributed.model_parallel"
+
+
+def warn_of_quantizer(module: nn.Module, deleted: str) -> None:
+    """The quantizers go by exact class. Their last act is to take `qconfig` from what they kept."""
+    if deleted == "qconfig":
+        warnings.warn(
+            f"the quantizer left dense_emb's {type(module).__name__} in floating point. Use "
+            "dense_emb.quantize(model), or give the quantizer dense_emb.to_torch(model)",
+            stacklevel=3,
+        )
+
+
+def refuse_script() -> NoReturn:
     raise NotImplementedError(
-        "dense_emb's EmbeddingBagCollection cannot be scripted, even after an FX trace. Use "
+        "dense_emb's TorchRec collections cannot be scripted, even after an FX trace. Use "
         "torch.compile, or start from dense_emb.to_torch(model)"
     )
 
@@ -181,7 +188,7 @@ def _pool_batch(
 
 
 # An FX trace holds this function, and no longer the module.
-_pool_batch.__prepare_scriptable__ = _refuse_script  # type: ignore[attr-defined]
+_pool_batch.__prepare_scriptable__ = refuse_script  # type: ignore[attr-defined]
 
 
 def pool_keys(

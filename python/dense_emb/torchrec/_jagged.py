@@ -67,7 +67,10 @@ def names_of_inverse_indices(keys: list[str]) -> str:
 
 def ids_per_key(features: KeyedJaggedTensor) -> list[int]:
     """The host waits for a GPU, unless `features` already knows them."""
-    counts, ids = features.length_per_key(), len(features.values())
+    counts = features.length_per_key()
+    if torch.compiler.is_compiling():  # the graph checks them, where it splits the ids
+        return counts
+    ids = len(features.values())
     if sum(counts) != ids or min(counts) < 0 or len(counts) != len(features.keys()):
         raise ValueError(f"features has {ids} values, but its keys' lengths add up to {counts}")
     return counts
