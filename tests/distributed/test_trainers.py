@@ -1,5 +1,6 @@
 """The recipes of docs/trainers.md train as a plain loop does, with lazy gradients."""
 
+import copy
 import os
 from importlib.util import find_spec
 
@@ -9,15 +10,16 @@ import recipes
 import torch
 import torch.distributed as dist
 from recipes import MIXED_PRECISION, SAMPLES, Run
+from training import is_lazy
+
+import dense_emb
+from dense_emb import optim
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 ranks.preload("lightning", "transformers.trainer")
 
-LIBRARIES = [
-    pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f"needs {name}"))
-    for name in recipes.TITLES
-]
-
+LIBRARIES = list(recipes.TITLES)
+pytestmark = pytest.mark.skipif(not all(map(find_spec, LIBRARIES)), reason=f"needs {LIBRARIES}")
 
 IN_FLOAT32 = [(MIXED_PRECISION, "")]
 NO_CHECKPOINTS = {
@@ -103,9 +105,30 @@ def train_and_evaluate(library, folder):
     assert run.result == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("library", [LIBRARIES[0], LIBRARIES[2]])
+@pytest.mark.parametrize("library", EVALUATIONS)
 def test_evaluation_follows_training(library, tmp_path):
     ranks.run(2, train_and_evaluate, library, tmp_path, fresh=True)
+
+
+STREAMS = {
+    "accelerate": [("shuffle=True,", "")],
+    "transformers": [("num_train_epochs=2", "max_steps=4")],
+}
+
+
+def train_on_a_stream(library, folder):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(recipes.samples())
+
+    recipes.stay_on_this_machine()
+    changes = [*IN_FLOAT32, *STREAMS[library]]
+    assert_as_a_plain_loop(Run(library, folder, changes, dataset=Stream()))
+
+
+@pytest.mark.parametrize("library", STREAMS)
+def test_each_rank_packs_its_part_of_a_stream(library, tmp_path):
+    ranks.run(2, train_on_a_stream, library, tmp_path, fresh=True)
 
 
 def scale_gradients(folder):
@@ -117,5 +140,38 @@ def scale_gradients(folder):
 
 
 def test_lightnings_grad_scaler(tmp_path):
-    pytest.importorskip("lightning")
     ranks.run(1, scale_gradients, tmp_path, fresh=True)
+
+
+def train_a_converted_bert(folder):
+    import transformers
+
+    recipes.stay_on_this_machine()
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 50, "num_hidden_layers": 1}
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BertConfig(num_attention_heads=1, **sizes, **no_dropout)
+    model = transformers.BertForSequenceClassification(config)
+    twin = copy.deepcopy(model).double()
+    dense_emb.convert(model, embeddings=True)
+    inputs = {"input_ids": torch.randint(50, (8, 5)), "labels": torch.arange(8) % 2}
+    tables, others = dense_emb.split_parameters(model)
+    optimizer = optim.Combined(optim.SGD(tables, lr=0.1), torch.optim.SGD(others, lr=0.1))
+    lazy = []
+    optimizer.register_step_post_hook(lambda *_: lazy.extend(is_lazy(t.grad) for t in tables))
+    with recipes.as_a_script():
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, num_train_epochs=1)
+        samples = torch.utils.data.StackDataset(**inputs)
+        trainer = transformers.Trainer(
+            model, arguments, None, samples, optimizers=(optimizer, None)
+        )
+        trainer.train()
+    assert lazy == [True] * 3
+    twin(**inputs).loss.backward()
+    torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
+    torch.optim.SGD(twin.parameters(), lr=0.1).step()
+    saved = transformers.BertForSequenceClassification.from_pretrained(folder / "checkpoint-1")
+    torch.testing.assert_close(saved.state_dict(), twin.float().state_dict())
+
+
+def test_trainer_takes_a_converted_model_of_its_own(tmp_path):
+    ranks.run(1, train_a_converted_bert, tmp_path, fresh=True)

@@ -349,7 +349,11 @@ def test_state_is_a_live_view():
     assert list(map(id, adam.state)) == [id(bias)]
     with pytest.raises(KeyError, match="no member"):
         state[torch.zeros(1)] = {}
-    state.clear()
+    with pytest.raises(KeyError, match="no member"):
+        optimizer.state = {torch.zeros(1): {}}
+    optimizer.state = state
+    assert len(state) == 4
+    optimizer.state = {}
     assert not (state or ours.state or adam.state)
 
 
@@ -367,6 +371,35 @@ def test_resize_grows_the_state_of_the_member_that_holds_the_table(kind):
     assert_equal(*results)
 
 
+def by_accelerate(optimizer):
+    return pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(optimizer)
+
+
+def by_fabric(optimizer):
+    fabric = pytest.importorskip("lightning.fabric").Fabric(accelerator="cpu", devices=1)
+    return fabric.setup_optimizers(optimizer)
+
+
+@pytest.mark.parametrize("wrap", [by_accelerate, by_fabric])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_frameworks_wrapper_may_be_around_it_or_its_members(wrap, inside):
+    model = new_model()
+    optimizer, twin = combined(model), twin_of(model)
+    optimizer = Combined(*map(wrap, optimizer.members)) if inside else wrap(optimizer)
+    train([0], model, optimizer)
+    spoilt = copy.deepcopy(optimizer.state_dict())
+    del spoilt["state"][0]["sum"]
+    train([1], model, optimizer)
+    with pytest.raises(ValueError, match="sum"):
+        optimizer.load_state_dict(spoilt)
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train([2], model, optimizer)
+    train(range(3), *twin)
+    assert_same_parameters(model, twin[0])
+    model.bags.resize("a", 30, optimizer=optimizer)
+    assert optimizer.state[model.bags.a_weight]["sum"].shape == (30,)
+
+
 def test_a_compiled_step_compiles_torchs_member():
     model, graphs = new_model(), []
     optimizer, twin = combined(model), twin_of(model)
@@ -380,3 +413,32 @@ def test_a_compiled_step_compiles_torchs_member():
     assert len(graphs) == 1
     train(range(3), *twin)
     assert_same_parameters(model, twin[0])
+
+
+@pytest.mark.parametrize("second", [optim.Adagrad, torch.optim.Adam])
+def test_state_in_files_is_loaded_only_if_no_member_refuses(second, tmp_path):
+    def make(model):
+        a, *others = model.bags.parameters()
+        tables = Combined(optim.Adagrad([a]), optim.Adagrad(others))
+        tables = tables if second is optim.Adagrad else optim.Adagrad([a, *others])
+        return Combined(tables, second(model.head.parameters()))
+
+    source, model = new_model(), new_model("meta")
+    train([0], source, trained := make(source))
+    model.head.to_empty(device="cpu")
+    with dense_emb.TableFiles(model, tmp_path, "x") as files:
+        optimizer, spoilt = make(model), copy.deepcopy(trained.state_dict())
+        in_file = optimizer.state[model.bags.a_weight]["sum"]
+        del spoilt["state"][4]["step"]
+        with pytest.raises((ValueError, KeyError), match="step"):
+            optimizer.load_state_dict(spoilt)
+        assert not in_file.any()
+        model.load_state_dict(source.state_dict())
+        optimizer.load_state_dict(copy.deepcopy(trained.state_dict()))
+        train([1], source, trained)
+        train([1], model, optimizer)
+        assert_equal(in_file, trained.state[source.bags.a_weight]["sum"])
+        assert_equal(model.state_dict(), source.state_dict())
+        files.save(optimizer.state_dict())
+        optimizer.load_state_dict(files.load())
+        assert optimizer.state[model.bags.a_weight]["sum"] is in_file

@@ -90,7 +90,7 @@ class Run:
         result: what `train` returned.
     """
 
-    def __init__(self, library, folder, changes=(), resume=None):
+    def __init__(self, library, folder, changes=(), resume=None, dataset=None):
         self.library = library
         self.names, self._seen, self._lazy = recipe(library, changes), [], []
         size = dist.get_world_size()
@@ -101,7 +101,7 @@ class Run:
             nn.modules.module.register_module_forward_hook(self._note_forward, with_kwargs=True),
             register_optimizer_step_post_hook(self._note_step),
         ):
-            self.result = self.names["train"](samples(), str(folder), resume, **options)
+            self.result = self.names["train"](dataset or samples(), str(folder), resume, **options)
         assert self._lazy == [[True, True]] * (len(self._seen) // ACCUMULATED)
         dist.all_gather_object(every := [None] * size, (self.first, self._seen))
         self.first, self.rounds = every[0][0], list(zip(*[s for _, s in every], strict=True))

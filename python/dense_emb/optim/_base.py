@@ -25,6 +25,18 @@ from dense_emb.optim._state import State, fits, fitted_state, is_unused, new_sta
 from dense_emb.optim._step import StepPlan, describe
 
 
+def with_hooks(step: Any) -> Any:
+    """torch's wrapper of `step`, only when it is needed: it is a tenth of a small step."""
+    watched = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_watched = torch.compiler.is_compiling() or is_step_watched(self)
+        return (watched if is_watched else step)(self, *args, **kwargs)
+
+    return wrapper
+
+
 class RowOptimizer(torch.optim.Optimizer):
     """Applies `_rule` to the rows whose gradient is not all zeros."""
 
@@ -43,14 +55,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @staticmethod
     def profile_hook_step(step: Any) -> Any:
-        """torch wraps `step` with this. Its label for the profiler is a tenth of a small step."""
-        watched = torch.optim.Optimizer.profile_hook_step(step)
-
-        @functools.wraps(step)
-        def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return (watched if is_step_watched(self) else step)(self, *args, **kwargs)
-
-        return never_compiled(wrapper)
+        return never_compiled(with_hooks(step))
 
     def _start_records(self) -> None:
         """What is not saved. Each is changed in place, since Lightning's wrappers share them."""

@@ -1,7 +1,8 @@
 """Several optimizers as one. It keeps no groups or state of its own, so none can go stale."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dense_emb._core import torch_private
-from dense_emb.optim._base import RowOptimizer
+from dense_emb.optim._base import RowOptimizer, with_hooks
+from dense_emb.optim._file_state import loading_last
 from dense_emb.optim._joined_state_dicts import StateDict, join, split
 from dense_emb.optim._options import Group
 
@@ -24,6 +26,7 @@ class Combined(Optimizer):
     """
 
     members: tuple[Optimizer, ...]
+    profile_hook_step = staticmethod(with_hooks)  # type: ignore[assignment]
 
     def __init__(self, *members: Optimizer) -> None:
         if not members:
@@ -47,9 +50,16 @@ class Combined(Optimizer):
         _pass_on_momentum(self.members)
         return _Groups(group for member in self.members for group in member.param_groups)
 
-    @property
-    def state(self) -> "_State":  # type: ignore[override]
+    @property  # type: ignore[override]
+    def state(self) -> "_State":
         return _State(self.members)
+
+    @state.setter
+    def state(self, new: Mapping[Any, Any]) -> None:
+        entries = [(self.state.holder(key), key, value) for key, value in new.items()]
+        self.state.clear()
+        for holder, key, value in entries:
+            holder[key] = value
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group to the last member. For another, call that member's `add_param_group`."""
@@ -97,9 +107,11 @@ class Combined(Optimizer):
         # A load replaces an optimizer's state and groups, and leaves the old ones whole.
         before = [(leaf, leaf.state, leaf.param_groups) for leaf in _leaves(self)]
         try:
-            # Ours go last, since a load also tells their tables of it.
-            for member, part in sorted(zip(self.members, parts, strict=True), key=_has_ours):
-                member.load_state_dict(part)
+            # A load into a file cannot be undone. So ours go last, and several write at the end.
+            with loading_last() if _count_ours(self) > 1 else nullcontext():
+                pairs = zip(self.members, parts, strict=True)
+                for member, part in sorted(pairs, key=lambda pair: _count_ours(pair[0])):
+                    member.load_state_dict(part)
         except BaseException:
             for leaf, state, groups in before:
                 if leaf.state is not state:
@@ -137,7 +149,7 @@ class _State(MutableMapping[Any, Any]):
     def __init__(self, members: tuple[Optimizer, ...]) -> None:
         self._members = members
 
-    def _holder(self, key: Any) -> MutableMapping[Any, Any]:
+    def holder(self, key: Any) -> MutableMapping[Any, Any]:
         if not isinstance(key, Tensor):  # a key of the user's own
             return next((m for m in self._members if key in m.state), self._members[0]).state
         for member in self._members:
@@ -149,13 +161,13 @@ class _State(MutableMapping[Any, Any]):
         raise KeyError("no member of this Combined holds that parameter. First put it in a group")
 
     def __getitem__(self, key: Any) -> Any:
-        return self._holder(key)[key]
+        return self.holder(key)[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._holder(key)[key] = value
+        self.holder(key)[key] = value
 
     def __delitem__(self, key: Any) -> None:
-        del self._holder(key)[key]
+        del self.holder(key)[key]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(dict.fromkeys(key for member in self._members for key in member.state))
@@ -182,10 +194,10 @@ class _State(MutableMapping[Any, Any]):
         return self[key] if key in self else default  # noqa: SIM401 - this is `get`
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
-        return self._holder(key).setdefault(key, default)
+        return self.holder(key).setdefault(key, default)
 
     def pop(self, key: Any, *default: Any) -> Any:
-        return (self._holder(key) if key in self else {}).pop(key, *default)
+        return (self.holder(key) if key in self else {}).pop(key, *default)
 
     def clear(self) -> None:
         for member in self._members:
@@ -250,10 +262,12 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _leaves(optimizer: Optimizer) -> list[Optimizer]:
+    if isinstance(wrapped := getattr(optimizer, "optimizer", None), Optimizer):
+        return _leaves(wrapped)  # Accelerate's and Lightning's wrappers
     if not isinstance(optimizer, Combined):
         return [optimizer]
     return [leaf for member in optimizer.members for leaf in _leaves(member)]
 
 
-def _has_ours(member_and_part: tuple[Optimizer, StateDict]) -> bool:
-    return any(isinstance(leaf, RowOptimizer) for leaf in _leaves(member_and_part[0]))
+def _count_ours(optimizer: Optimizer) -> int:
+    return sum(isinstance(leaf, RowOptimizer) for leaf in _leaves(optimizer))

@@ -1,6 +1,8 @@
 """The state of a table that is in a file. It lies in a file too, and outlives the optimizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ _RULES = {  # as the files name them
     Rule.ROWWISE_ADAGRAD: "RowwiseAdagrad",
     Rule.SPARSE_ADAM: "SparseAdam",
 }
+_postponed: ContextVar[list[tuple[TensorFile, State]] | None] = ContextVar("loads", default=None)
 
 
 def _name(table: FileTable) -> str:
@@ -76,10 +79,25 @@ def _is_own(file: TensorFile, state: State) -> bool:
     return any([file.holds(name, state.get(name)) for name in file.tensors])
 
 
+@contextmanager
+def loading_last() -> Iterator[None]:
+    """What is loaded inside it reaches the files when it ends, and never if it raises."""
+    loads: list[tuple[TensorFile, State]] = []
+    token = _postponed.set(loads)
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
+    for file, state in loads:
+        loaded_state(file, state)
+
+
 def loaded_state(file: TensorFile, state: State) -> State:
     """Writes `state` into the file. If it already lies there, the file's count of steps holds."""
     step = file.tensors["step"]
-    if not _is_own(file, state):
+    if (postponed := _postponed.get()) is not None:
+        postponed.append((file, state))
+    elif not _is_own(file, state):
         for name in file.tensors.keys() - {"step"}:
             file.load(name, state[name])
         if step != state["step"]:
