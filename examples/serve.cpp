@@ -2,6 +2,7 @@
 //
 //   serve MODEL INDICES OFFSETS [GPU_LIBRARY]
 //   serve model.pt2 7,8,9 0,2,3
+//   serve model.pt2 '"ann","bob",-7' 0,2,3      a dynamic table also takes strings
 //
 // MODEL is an AOTInductor package (.pt2) or a TorchScript file. Prints a line for each output row.
 #include <ATen/ops/tensor.h>
@@ -18,7 +19,11 @@ namespace {
 at::Tensor parse_integers(const std::string& text) {
   std::vector<int64_t> values;
   std::istringstream stream(text);
-  for (std::string word; std::getline(stream, word, ',');) values.push_back(std::stoll(word));
+  for (std::string word; std::getline(stream, word, ',');) {
+    const bool is_string = word.size() >= 2 && word.front() == '"' && word.back() == '"';
+    values.push_back(is_string ? dense_emb::hash_string(word.substr(1, word.size() - 2))
+                               : std::stoll(word));
+  }
   return at::tensor(values, at::kLong);
 }
 

@@ -14,7 +14,7 @@ import torch
 
 import dense_emb
 from dense_emb import _C
-from dense_emb._ops import fast_path
+from dense_emb._ops import fast_path, vocabulary
 from dense_emb._ops.pool import POOL
 from dense_emb._ops.sample_weight_gradient import SAMPLE_WEIGHT_GRADIENT
 from dense_emb._ops.table_gradient import SPARSE_TABLE_GRADIENT, TABLE_GRADIENT
@@ -165,6 +165,8 @@ def backend(request, monkeypatch):
     elif chosen.name == "portable":
         for operator in POOL, TABLE_GRADIENT, SPARSE_TABLE_GRADIENT, SAMPLE_WEIGHT_GRADIENT:
             monkeypatch.setattr(operator, "overload", operator.float64_overload)
+        for name, portable in vocabulary.PORTABLE.items():
+            monkeypatch.setattr(vocabulary, f"_{name}", portable)
         monkeypatch.setattr(fast_path, "can_use_fast_path", lambda *_: False)
     yield chosen
     try:

@@ -8,6 +8,7 @@
 #include "core/lookup.h"
 #include "core/routing.h"
 #include "core/update.h"
+#include "core/vocabulary.h"
 
 namespace dense_emb {
 
@@ -94,6 +95,11 @@ class Backend {
   virtual Fault route_ids(const Routing& routing, Context& context) = 0;
 
   virtual void row_checksums(const RowChecksums& job, Context& context) = 0;
+
+  // For dynamic tables. Only Finding::kMark checks the offsets, and a GPU says so in its status.
+  virtual Fault find_ids(const IdSearch& search, Context& context) = 0;
+  virtual void insert_ids(const IdInsertion& insertion, Context& context) = 0;
+  virtual void draw_rows(const RowDrawing& drawing, Context& context) = 0;
 
   // The fault kept on the context's device, once. With `wait`, queued work finishes first.
   virtual Fault take_fault(bool /*wait*/, Context& /*context*/) { return {}; }

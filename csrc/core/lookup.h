@@ -16,6 +16,12 @@ constexpr int64_t kMaxRows = UINT32_MAX - 1;
 constexpr uint32_t kAbsent = UINT32_MAX;         // padding or a bad id: not summed, not counted
 constexpr uint32_t kElsewhere = UINT32_MAX - 1;  // in another shard: counted, but not summed
 
+// The padding id of a dynamic table, for a raw id without a row. It lies beyond every table.
+constexpr uint32_t kNoRow = kMaxRows;
+constexpr bool is_raw_id_without_row(int64_t id, uint64_t padding) {
+  return id == kNoRow && padding == kNoRow;
+}
+
 constexpr int32_t kNoMaxIndex = -1;
 
 enum class Mode : int32_t { kSum, kMean, kMax, kUnpooled };
@@ -118,11 +124,14 @@ struct Table {
   uint32_t first_row;
   uint32_t id_limit;
 
-  constexpr bool rejects(int64_t id) const { return static_cast<uint64_t>(id) >= id_limit; }
+  constexpr bool is_beyond(int64_t id) const { return static_cast<uint64_t>(id) >= id_limit; }
+  constexpr bool rejects(int64_t id, uint32_t padding) const {
+    return is_beyond(id) && !is_raw_id_without_row(id, padding);
+  }
 
   // The row of this window that `id` names, or kAbsent, or kElsewhere.
   constexpr uint32_t row_of(int64_t id, uint32_t padding) const {
-    const bool absent = rejects(id) | (static_cast<uint32_t>(id) == padding);
+    const bool absent = is_beyond(id) | (static_cast<uint32_t>(id) == padding);
     const uint32_t row = static_cast<uint32_t>(id) - first_row;
     return absent ? kAbsent : row < rows ? row : kElsewhere;
   }

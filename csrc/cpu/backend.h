@@ -14,6 +14,9 @@ class CpuBackend final : public Backend {
                                Context& context) override;
   void row_checksums(const RowChecksums& job, Context& context) override;
   Fault route_ids(const Routing& routing, Context& context) override;
+  Fault find_ids(const IdSearch& search, Context& context) override;
+  void insert_ids(const IdInsertion& insertion, Context& context) override;
+  void draw_rows(const RowDrawing& drawing, Context& context) override;
 };
 
 }  // namespace dense_emb::cpu

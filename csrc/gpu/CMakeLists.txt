@@ -16,6 +16,7 @@ set(sources
   forward/id_walk.cu
   forward/pool.cu
   forward/pool_long_bags.cu
+  ids/vocabulary.cu
   routing/route_ids.cu)
 
 if(backend STREQUAL sim)

@@ -8,6 +8,7 @@
 #include "gpu/backward/table_gradient.h"
 #include "gpu/checksums/row_checksums.h"
 #include "gpu/forward/pool.h"
+#include "gpu/ids/vocabulary.h"
 #include "gpu/routing/route_ids.h"
 
 namespace dense_emb::gpu {
@@ -44,6 +45,22 @@ class GpuBackend final : public Backend {
   void row_checksums(const RowChecksums& job, Context& context) override {
     use_device(context.device);
     launch_row_checksums(job, context);
+  }
+
+  Fault find_ids(const IdSearch& search, Context& context) override {
+    use_device(context.device);
+    launch_find_ids(search, context);
+    return {};
+  }
+
+  void insert_ids(const IdInsertion& insertion, Context& context) override {
+    use_device(context.device);
+    launch_insert_ids(insertion, context);
+  }
+
+  void draw_rows(const RowDrawing& drawing, Context& context) override {
+    use_device(context.device);
+    launch_draw_rows(drawing, context);
   }
 
   Fault take_fault(bool wait, Context& context) override {

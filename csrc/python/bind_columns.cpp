@@ -43,10 +43,10 @@ void bind_columns(py::module_& module) {
     }
   });
   py::class_<Column>(module, "Column")
-      .def(py::init([](bool holds_weights, int64_t hashed_rows, int64_t padding) {
-        if (hashed_rows == 0) return Column(holds_weights, std::nullopt);
+      .def(py::init([](bool holds_weights, int64_t hashed_rows, int64_t padding, bool dynamic) {
+        if (hashed_rows == 0) return Column(holds_weights, dynamic, std::nullopt);
         require(hashed_rows > (padding >= 0), "has no row to hash ids to");
-        return Column(holds_weights, HashedTable{hashed_rows, padding});
+        return Column(holds_weights, true, HashedTable{hashed_rows, padding});
       }))
       .def("read_list", read_list)
       .def("read_array", read_array)

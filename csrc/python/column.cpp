@@ -8,7 +8,7 @@
 
 #include "core/message.h"
 #include "core/number_formats.h"
-#include "python/xxh64.h"
+#include "core/xxh64.h"
 
 namespace dense_emb {
 namespace {
@@ -106,7 +106,7 @@ void Column::add_signed(int64_t value) {
 
 void Column::add_unsigned(uint64_t value) {
   if (holds_weights_) return add_float(static_cast<double>(value), 8);
-  if (!table_) require_fits(value);
+  if (!holds_raw_ids_) require_fits(value);
   add_signed(static_cast<int64_t>(value));
 }
 
@@ -115,11 +115,12 @@ void Column::add_float(double value, int64_t bytes) {
 }
 
 void Column::add_text(std::string_view text) {
-  if (!table_) {
+  if (!holds_raw_ids_) {
     throw ValueError(holds_weights_ ? "holds strings, but must hold numbers"
-                                    : "holds strings, which only a table with hashed=True takes");
+                                    : "holds strings, which only a table with hashed=True or "
+                                      "dynamic=True takes");
   }
-  append(table_->row(text));
+  append(table_ ? table_->row(text) : xxh64(text));
   ++strings_;
   holds_empty_string_ |= text.empty();
 }
@@ -134,7 +135,7 @@ void Column::add_numbers(const Numbers& numbers, const std::shared_ptr<void>& ow
     }
     float_bytes_ = std::max(float_bytes_, numbers.bytes);
   } else if (numbers.kind == Numbers::kUnsigned && numbers.bytes == 8 && !holds_weights_ &&
-             !table_) {
+             !holds_raw_ids_) {
     for (int64_t i = 0; i < numbers.count; ++i) {
       require_fits(load_unaligned<uint64_t>(numbers.data + i * numbers.stride));
     }
@@ -256,7 +257,7 @@ void Column::convert(const Numbers& numbers, int64_t* out) const {
 
 void Column::require_fits(uint64_t value) const {
   require(static_cast<int64_t>(value) >= 0, "holds ", value,
-          ", which is past int64. Only a table with hashed=True takes such ids");
+          ", which is past int64. Only a table with hashed=True or dynamic=True takes such ids");
 }
 
 }  // namespace dense_emb

@@ -40,8 +40,9 @@ struct HashedTable {
 class Column {
  public:
   // Sample weights are kept as doubles, and ids as int64.
-  Column(bool holds_weights, std::optional<HashedTable> table)
-      : holds_weights_(holds_weights), table_(table) {}
+  // Raw ids are any 64 bits or strings. With a `table` they are hashed to its rows.
+  Column(bool holds_weights, bool holds_raw_ids, std::optional<HashedTable> table)
+      : holds_weights_(holds_weights), holds_raw_ids_(holds_raw_ids), table_(table) {}
 
   void add_signed(int64_t value);
   void add_unsigned(uint64_t value);
@@ -79,7 +80,7 @@ class Column {
   // pandas marks a missing id with NaN. As a sample weight, NaN is a number.
   bool nan_is_null() const { return !holds_weights_; }
   bool holds_empty_string() const { return holds_empty_string_; }
-  // Of a hashed table's ids.
+  // Of raw ids.
   bool mixes_numbers_and_strings() const { return 0 < strings_ && strings_ < size_; }
   int64_t size() const { return size_; }
   int64_t bags() const { return lengths_.size() + alike_bags_; }
@@ -103,6 +104,7 @@ class Column {
   void require_fits(uint64_t value) const;
 
   bool holds_weights_;
+  bool holds_raw_ids_;
   std::optional<HashedTable> table_;
   int64_t float_bytes_ = 0;
   int64_t strings_ = 0;

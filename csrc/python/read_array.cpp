@@ -3,8 +3,8 @@
 #include <string>
 
 #include "core/message.h"
+#include "core/xxh64.h"
 #include "python/readers.h"
-#include "python/xxh64.h"
 
 namespace dense_emb {
 namespace {

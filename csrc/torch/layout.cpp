@@ -51,8 +51,8 @@ void Layout::describe_features(const LayoutArguments& arguments) {
     require(mode >= 0 && mode <= static_cast<int>(Mode::kUnpooled), "feature ", f, " has mode ",
             mode);
     const Table& table = tables[number];
-    require(padding >= -1 && padding < table.id_limit, "padding_idx is ", padding,
-            ", but the table has ", table.id_limit, " rows");
+    require(padding >= -1 && (padding < table.id_limit || padding == kNoRow), "padding_idx is ",
+            padding, ", but the table has ", table.id_limit, " rows");
     if (static_cast<Mode>(mode) == Mode::kMax) {
       require(table.rows == table.id_limit, "mode 'max' cannot read a table sharded by rows");
       uses_max = true;

@@ -31,7 +31,9 @@ class Column:
     float_bytes: int
     holds_empty_string: bool
     nested: bool
-    def __init__(self, holds_weights: bool, hashed_rows: int, padding: int, /) -> None: ...
+    def __init__(
+        self, holds_weights: bool, hashed_rows: int, padding: int, dynamic: bool, /
+    ) -> None: ...
     def read_list(
         self,
         entries: Sequence[Any],

@@ -209,8 +209,8 @@ def program(tmp_path_factory):
     return folder / "serve"
 
 
-def serve(program, model, batch, *more):
-    lists = [",".join(map(str, tensor.tolist())) for tensor in batch[:2]]
+def serve(program, model, batch, *more, **texts):
+    lists = texts.values() or [",".join(map(str, tensor.tolist())) for tensor in batch[:2]]
     if batch.indices.is_cuda:
         more = libraries.library_path(libraries.gpu_in_use), *more
     command = [program, model, *lists, *more]
@@ -229,6 +229,30 @@ def test_a_cpp_program_runs_a_package(backend, packaged, program):
     failed = serve(program, path, spoiled(BAD_IDS["a negative id"]).to(backend.device))
     assert (failed.returncode, failed.stdout) == (1, "")
     assert "id -1" in failed.stderr
+
+
+@WITHOUT_PYTHON
+def test_a_cpp_program_takes_raw_ids(backend, program, tmp_path):
+    tables = {"t": dense_emb.Table(2, 4, "mean", dynamic=True)}
+    bags = dense_emb.EmbeddingBags(tables, device=backend.device)
+    for ids in ["ann", "zoë"], [-7, 2**62]:
+        bags.admit(batch := bags.pack({"t": [ids, []]}).to(backend.device))
+    exported = torch.export.export(
+        dense_emb.quantize(bags), batch[:2], dynamic_shapes=([ANY], [ANY])
+    )
+    with quick_compiles():
+        torch._inductor.aoti_compile_and_package(exported, package_path=str(tmp_path / "model.pt2"))
+    process = serve(
+        program,
+        tmp_path / "model.pt2",
+        batch,
+        indices='"ann","zoë","new",-7,8',
+        offsets="0,1,3,4,5",
+    )
+    rows = bags.t_weight.detach().cpu()  # in the order of the ids' values, call by call
+    first = int(bags.pack({"t": ["ann", "zoë"]}).indices.argmax() == 0)
+    expected = torch.stack([rows[first], rows[1 - first], rows[2], torch.zeros(4)])
+    torch.testing.assert_close(printed_rows(process), expected, rtol=0, atol=0.02)
 
 
 @WITHOUT_PYTHON

@@ -47,7 +47,7 @@ Fault sum_any_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& 
       const uint32_t row = table.row_of(id, slice.padding);
       if (row < table.rows) {
         summer.add(table.row(row), sample_weight(weights, position));
-      } else if (table.rejects(id)) {
+      } else if (table.rejects(id, slice.padding)) {
         return {Fault::kBadId, slice.feature, position, id, table.id_limit};
       } else if (row == kAbsent) {
         --count;
@@ -110,7 +110,8 @@ Fault sum_piece(const Lookup& lookup, const LongBags::Piece& piece) {
                       {DType::kFloat32, false, false}};
   if (row_kernels().sum_bags(run, format) == 1) return {};
   int32_t position = piece.offsets[0];
-  while (position < piece.offsets[1] - 1 && !table.rejects(read(lookup.ids, position))) ++position;
+  while (position < piece.offsets[1] - 1 && !table.is_beyond(read(lookup.ids, position)))
+    ++position;
   return {Fault::kBadId, slice.feature, position, read(lookup.ids, position), table.id_limit};
 }
 
@@ -145,7 +146,8 @@ Fault max_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task
     for (int32_t position = offsets[bag]; position < offsets[bag + 1]; ++position) {
       prefetch_row(int64_t{position} + kPrefetchDistance);
       const int64_t id = read(lookup.ids, position);
-      if (table.rejects(id)) return {Fault::kBadId, slice.feature, position, id, table.id_limit};
+      if (table.rejects(id, slice.padding))
+        return {Fault::kBadId, slice.feature, position, id, table.id_limit};
       const uint32_t row = table.row_of(id, slice.padding);
       if (row < table.rows) {
         kernels.update_max(table.row(row), format, position, best.data(), max_indices);

@@ -19,7 +19,7 @@ DE_INLINE bool is_one_tile(const Tiling& tiling) {
   return !tiling.advance(column);
 }
 
-// With kPlain, there are no sample weights and no padding.
+// With kPlain, there are no sample weights, and no row is for padding.
 template <bool kPlain, class Tiling, class Id>
 __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* const ids,
                                               const BagRun& given) {
@@ -43,9 +43,12 @@ __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* con
       }
       tiling.prefetch_input(later_row(run.table, first + bag), 0);
       const uint64_t id = ids[first + bag];
-      if (DE_UNLIKELY(id >= run.rows)) return bag;
       auto tile = tiling.new_tile();
-      tiling.add(tile, run.table + id * run.row_stride, 0, 1);
+      if (DE_UNLIKELY(id >= run.rows)) {
+        if (!is_raw_id_without_row(id, given.padding)) return bag;
+      } else {
+        tiling.add(tile, run.table + id * run.row_stride, 0, 1);
+      }
       tiling.store(tile, pooled, 0, run.destination);
     }
     return run.bags;
@@ -72,7 +75,11 @@ __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* con
         // A late id would hold up every prefetch after it.
         if (Tiling::kPrefetchesIds) prefetch(address(ids + i) + kPrefetchedIdBytes);
         const uint64_t id = ids[i];
-        if (DE_UNLIKELY(id >= run.rows)) return bag;
+        if (DE_UNLIKELY(id >= run.rows)) {
+          if (!is_raw_id_without_row(id, given.padding)) return bag;
+          --count;
+          continue;
+        }
         if (!kPlain && id == run.padding) {
           --count;
           continue;
@@ -99,7 +106,7 @@ int32_t sum_bags_of(const Id* ids, const BagRun& run, const RowFormat& format) {
     const uint64_t id = ids[i];
     if (id < run.rows) prefetch_early_row(run.table + id * run.row_stride, format);
   }
-  const bool is_plain = !run.sample_weights && run.padding == kAbsent;
+  const bool is_plain = !run.sample_weights && run.padding >= run.rows;
   const auto is_regular = [&](const auto& tiling) {
     return tiling.is_regular(run.table, run.row_stride, run.destination.dtype);
   };

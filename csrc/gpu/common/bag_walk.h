@@ -240,14 +240,16 @@ struct BagWalk {
       rows[i] = table.row(row < kElsewhere ? row : 0);
       if (row != kAbsent) flags.bytes |= RowFlags::kCounted << 8 * i;
       if (row < kElsewhere) flags.bytes |= RowFlags::kHeld << 8 * i;
-      if (table.rejects(found[i])) first_rejected = i;
+      if (table.is_beyond(found[i])) first_rejected = i;
     }
     staged.windows[thread_index()].rows = rows;
     staged.flags[thread_index()] = flags;
     if (first_rejected < smaller(count, kInFlight)) {
       const uint32_t position = first + first_rejected;
-      faults.record(
-          {Fault::kBadId, job.slice.feature, position, read(ids, position), table.id_limit});
+      // Any other id that `find_rows` gives is in the table, so none hides behind such a one.
+      if (const int64_t id = read(ids, position); table.rejects(id, padding)) {
+        faults.record({Fault::kBadId, job.slice.feature, position, id, table.id_limit});
+      }
     }
     sync_warp();
   }

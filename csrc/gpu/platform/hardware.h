@@ -27,7 +27,9 @@ DE_DEVICE uint64_t atomic_add(uint64_t* address, uint64_t value) {
   using Wide = unsigned long long;
   return atomicAdd(reinterpret_cast<Wide*>(address), static_cast<Wide>(value));
 }
-DE_DEVICE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
+DE_DEVICE uint32_t atomic_max(uint32_t* address, uint32_t value) {
+  return atomicMax(address, value);
+}
 DE_DEVICE uint32_t atomic_compare_exchange(uint32_t* address, uint32_t expected, uint32_t value) {
   return atomicCAS(address, expected, value);
 }

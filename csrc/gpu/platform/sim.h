@@ -129,8 +129,8 @@ T atomic_add(T* address, T value) {
   static_assert(std::is_integral_v<T>, "a float atomic would make results depend on timing");
   return update_atomically(address, [&](T old) { return old + value; });
 }
-inline void atomic_max(uint32_t* address, uint32_t value) {
-  update_atomically(address, [&](uint32_t old) { return old > value ? old : value; });
+inline uint32_t atomic_max(uint32_t* address, uint32_t value) {
+  return update_atomically(address, [&](uint32_t old) { return old > value ? old : value; });
 }
 inline uint32_t atomic_compare_exchange(uint32_t* address, uint32_t expected, uint32_t value) {
   return update_atomically(address, [&](uint32_t old) { return old == expected ? value : old; });

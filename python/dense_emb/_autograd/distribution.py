@@ -1,5 +1,6 @@
 """What the lower layers know of `distribute_tables`, whose modules and tables carry its object."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +10,7 @@ from dense_emb._core.options import LookupOptions
 from dense_emb._core.torch_private import remove_module_hooks, running_ddp
 from dense_emb._lazy.marks import Transient
 from dense_emb._ops.inputs import Inputs
+from dense_emb._ops.vocabulary import Commit, Search
 
 DISTRIBUTION = "_dense_emb_distribution"
 
@@ -26,6 +28,18 @@ class Distribution(Transient):
 
     def share_rows(self, table: Tensor, first_row: int) -> None:
         """Gives every replica rank 0's rows, from this one on. Every rank calls it."""
+        raise NotImplementedError
+
+    def join_batches(self, own_search: Callable[[], Search]) -> Search:
+        """The ids of all ranks' batches, in one bag for each vocabulary. Every rank calls it."""
+        raise NotImplementedError
+
+    def gather(self, tensor: Tensor, purpose: str) -> Tensor:
+        """All ranks' 1-D tensors, end to end. Every rank calls it."""
+        raise NotImplementedError
+
+    def on_all_or_none(self, prepare: Callable[[], Commit]) -> Commit:
+        """Raises on every rank if `prepare` does on one."""
         raise NotImplementedError
 
     def prepare_forward(self, module: nn.Module) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 SUM, MEAN, MAX, UNPOOLED = range(4)  # all of a layout's features are unpooled, or none
 NO_PADDING = -1
+NO_ROW = 2**32 - 2  # a dynamic table's padding id, for a raw id without a row
 
 
 class Layout(NamedTuple):

@@ -116,6 +116,15 @@ def parameters_of(module: Any, names: Sequence[str]) -> list[Tensor]:
     return [held[name] if name in held else getattr(module, name) for name in names]
 
 
+def children_of(module: Any, names: Sequence[str]) -> list[Any]:
+    """Quicker than `getattr`."""
+    return [module._modules[name] for name in names]
+
+
+def buffers_of_children(module: Any, names: Sequence[str], buffer: str) -> list[Tensor]:
+    return [module._modules[name]._buffers[buffer] for name in names]
+
+
 def uncoalesced_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values. The public ones demand a `coalesce`, which waits."""
     return sparse._indices(), sparse._values()
@@ -281,6 +290,12 @@ def checkpoints_state_maker() -> Callable[[Any], None] | None:
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, which would import the compiler, and that takes seconds."""
     return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+
+
+def run_while_compiling(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
 
 
 def below_autograd() -> AbstractContextManager[Any]:

@@ -32,9 +32,10 @@ class Target(NamedTuple):
     weights: bool = False
     hashed_rows: int = 0  # 0 unless they are ids of a hashed table
     padding: int = NO_PADDING
+    dynamic: bool = False
 
 
-IDS, WEIGHTS = Target(), Target(weights=True)
+IDS, RAW_IDS, WEIGHTS = Target(), Target(dynamic=True), Target(weights=True)
 
 
 class Jagged(NamedTuple):
@@ -183,6 +184,8 @@ def _convert(values: Tensor, target: Target) -> Tensor:
             return values
         return _integers(values).to(torch.get_default_dtype())
     values = _integers(values)
+    if target.dynamic and values.dtype == torch.uint64:
+        return values.view(torch.int64)
     if target.hashed_rows or values.dtype == torch.uint64:
         rows, _ = to_tensors([_copy_to_column(values, target)])
         return rows.to(values.device)

@@ -14,6 +14,7 @@ from dense_emb._C import Column
 from dense_emb._data.forms import (
     IDS,
     MAX_COUNT,
+    RAW_IDS,
     WEIGHTS,
     Jagged,
     Target,
@@ -81,6 +82,7 @@ class Packer:
 
     features: tuple[str, ...]
     hashed: tuple[tuple[str, int, int], ...] = ()  # a feature, its table's rows and padding row
+    dynamic: tuple[str, ...] = ()  # the features of dynamic tables
 
     def __call__(
         self,
@@ -107,6 +109,7 @@ class Packer:
         weights = {} if per_sample_weights is None else per_sample_weights
         self._check_names(ids, weights)
         targets = {name: Target(False, rows, padding) for name, rows, padding in self.hashed}
+        targets |= dict.fromkeys(self.dynamic, RAW_IDS)
         bags = {
             name: read(ids[name], targets.get(name, IDS), "ids", name) for name in self.features
         }

@@ -103,7 +103,7 @@ class DeferredSum:
         return not self.terms or self.flat_table_shapes() == table_shapes
 
     def with_terms(self, terms: tuple[Term, ...]) -> "DeferredSum":
-        """For reading only."""
+        """With the same scale."""
         other = copy.copy(self)
         other.terms = terms
         return other

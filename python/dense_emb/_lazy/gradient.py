@@ -4,6 +4,7 @@
 from then on stands behind the tensor and all its aliases.
 """
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -88,6 +89,21 @@ def new_gradient(table: Tensor, deferred: DeferredSum) -> Any:
     gradient = LazyGradient.empty(table.shape, table.stride(), table.dtype, table.device)
     gradient.deferred, gradient.is_new = deferred, False
     return gradient
+
+
+def with_more_rows(gradient: Any, rows: int) -> Tensor:
+    """Of a lazy gradient whose table has grown. Its terms keep their tensors."""
+    gradient.deferred.require_can_change(gradient)
+    terms = []
+    for backward, weight, scale in gradient.deferred.terms:
+        shapes = backward.options.layout.table_shapes.copy()
+        shapes[2 * weight] = rows
+        layout = backward.options.layout._replace(table_shapes=shapes)
+        options = dataclasses.replace(backward.options, layout=layout)
+        terms.append((dataclasses.replace(backward, options=options), weight, scale))
+    grown = LazyGradient.empty([rows, gradient.shape[1]], None, gradient.dtype, gradient.device)
+    grown.deferred, grown.is_new = gradient.deferred.with_terms(tuple(terms)), False
+    return grown
 
 
 def is_lazy(value: Any) -> bool:

@@ -86,7 +86,7 @@ class TracedGradient(Wrapper):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         parts, described = {}, []
         for term, (backward, weight, _) in enumerate(self.deferred.terms):
-            for place, tensor in enumerate((*backward.tensors(), backward.batch_sizes)):  # type: ignore[attr-defined]
+            for place, tensor in enumerate((*backward.tensors(), backward.sizes)):  # type: ignore[attr-defined]
                 if tensor is not None:
                     parts[f"part_{term}_{place}"] = tensor
             described.append((_without_symbols(backward.options), weight))
@@ -99,7 +99,7 @@ class TracedGradient(Wrapper):
         is_real = type(ids) is Tensor
         for term, (options, weight) in enumerate(described):
             *inputs, gradient, at, sizes = [parts.get(f"part_{term}_{n}") for n in range(6)]
-            backward = _Traced(options, Inputs._make(inputs), gradient, at, batch_sizes=sizes)  # type: ignore[arg-type]
+            backward = _Traced(options, Inputs._make(inputs), gradient, at, sizes=sizes)  # type: ignore[arg-type]
             terms.append((_real_backward(backward) if is_real else backward, weight, None))
         kind: Any = LazyGradient if is_real else TracedGradient
         result = kind.empty(*geometry, described[0][0].table_dtype, ids.device)
@@ -114,18 +114,20 @@ class TracedGradient(Wrapper):
 
 @dataclasses.dataclass(eq=False)
 class _Traced(Backward):
-    """Batch sizes that change from call to call can leave a graph only in a tensor."""
+    """Sizes that change from call to call can leave a graph only in a tensor."""
 
-    batch_sizes: Tensor | None = None
+    sizes: Tensor | None = None  # the layout's `table_shapes`, then its `batch_sizes`
 
 
 def traced_gradients(backward: Backward, weights: Sequence[int]) -> list[Tensor]:
     """`lazy_gradients`, while the compiler traces."""
     traced, layout = _Traced(**vars(backward)), backward.options.layout
-    if any([isinstance(size, torch.SymInt) for size in layout.batch_sizes]):
+    sizes = [*layout.table_shapes, *layout.batch_sizes]
+    if any([isinstance(size, torch.SymInt) for size in sizes]):
         # `torch.tensor` would fix them at their present values.
-        sizes = [torch.full([1], n, dtype=torch.int64, device="cpu") for n in layout.batch_sizes]
-        traced.batch_sizes = torch.cat(sizes)
+        traced.sizes = torch.cat(
+            [torch.full([1], n, dtype=torch.int64, device="cpu") for n in sizes]
+        )
     kind = backward.options.table_dtype, backward.inputs.indices.device
     gradients: list[Any] = [
         TracedGradient.empty(layout.weight_shape(w), None, *kind) for w in weights
@@ -138,7 +140,7 @@ def traced_gradients(backward: Backward, weights: Sequence[int]) -> list[Tensor]
 def _without_symbols(options: LookupOptions) -> LookupOptions:
     """What stays the same whenever the graph runs."""
     layout = options.layout._replace(
-        table_shapes=[int(size) for size in options.layout.table_shapes],
+        table_shapes=[n if type(n) is int else 0 for n in options.layout.table_shapes],
         feature_padding=[int(row) for row in options.layout.feature_padding],
         batch_sizes=[n if type(n) is int else 0 for n in options.layout.batch_sizes],
     )
@@ -152,8 +154,9 @@ _backwards: weakref.WeakValueDictionary[tuple[int, ...], Backward] = weakref.Wea
 
 def _real_backward(given: _Traced) -> Backward:
     key, layout = tuple(map(id, given.tensors())), given.options.layout
-    if given.batch_sizes is not None:
-        layout = layout._replace(batch_sizes=given.batch_sizes.tolist())
+    if given.sizes is not None:
+        sizes, count = given.sizes.tolist(), len(layout.table_shapes)
+        layout = layout._replace(table_shapes=sizes[:count], batch_sizes=sizes[count:])
     given.options = dataclasses.replace(given.options, layout=layout)
     if (found := _backwards.get(key)) is not None and found.options == given.options:
         return found

@@ -1,7 +1,7 @@
 """What every module of named tables and features has, however it stores and pools its rows."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, TypeVar
 
 import torch
@@ -16,13 +16,16 @@ from dense_emb._core.arguments import (
     padding_row,
     require_tensor,
 )
-from dense_emb._core.layout import Layout, output_shape, split_output
+from dense_emb._core.layout import NO_ROW, Layout, output_shape, split_output
 from dense_emb._core.torch_private import parameters_of, registered_tensor
 from dense_emb._data.packing import Packer
+from dense_emb._modules.dynamic_tables import RawIds
 from dense_emb._ops.inputs import Inputs
 from dense_emb._tables.loading import CheckedLoading, Options
+from dense_emb._tables.loading_dynamic import prepare_loading
 from dense_emb._tables.selections import SharedTables
 from dense_emb._tables.table import Table
+from dense_emb._tables.vocabulary import Vocabulary
 
 Self = TypeVar("Self", bound="NamedTables")
 
@@ -35,6 +38,7 @@ class NamedTables(SharedTables, CheckedLoading):
     """
 
     __jit_unused_properties__ = ["weights"]  # noqa: RUF012
+    _raw_ids: RawIds | None = None  # unless a feature reads a dynamic table
 
     def __init__(
         self,
@@ -54,10 +58,15 @@ class NamedTables(SharedTables, CheckedLoading):
         self._feature_names = join_names(list(features))
         self._feature_tables = [numbers[name] for name in features.values()]
         self._feature_modes = [self._mode_of(table) for table in read]
-        self._feature_padding = [padding_row(t.padding_idx, t.num_embeddings) for t in read]
+        self._feature_padding = [
+            NO_ROW if t.dynamic else padding_row(t.padding_idx, t.num_embeddings) for t in read
+        ]
         described = zip(features, read, self._feature_padding, strict=True)
         hashed = [(name, t.num_embeddings, padding) for name, t, padding in described if t.hashed]
-        self.pack = Packer(tuple(features), tuple(hashed))
+        dynamic = [name for name, table in features.items() if tables[table].dynamic]
+        self.pack = Packer(tuple(features), tuple(hashed), tuple(dynamic))
+        if dynamic:
+            self._raw_ids = RawIds(tables, features)
 
     def forward(
         self,
@@ -72,13 +81,23 @@ class NamedTables(SharedTables, CheckedLoading):
         `embedding_bags` does. Sequences give `[ids, width]`.
         """
         self._require_current_weights()
-        weights = parameters_of(self, self._weight_names)
-        return self._pool(Inputs(indices, offsets, per_sample_weights), weights, batch_sizes)
+        inputs = Inputs(indices, offsets, per_sample_weights)
+        if self._raw_ids is not None:
+            return self._raw_ids.look_up(self, inputs, batch_sizes)
+        return self._pool(inputs, parameters_of(self, self._weight_names), batch_sizes)
 
     @property
     def weights(self) -> Mapping[str, nn.Parameter]:
         """Each table's `[num_embeddings, embedding_dim]` parameter, by the table's name."""
         return _Weights(self)
+
+    def vocabulary(self, table: str) -> tuple[Tensor, Tensor]:
+        """The ids that have a row in a dynamic table, and their rows: two 1-D int64 tensors."""
+        vocabularies = self._vocabularies()
+        if table not in vocabularies:
+            raise ValueError(f"table is {table!r}, but the dynamic tables are {list(vocabularies)}")
+        rows = vocabularies[table].has_id().nonzero().squeeze(1)
+        return vocabularies[table].ids[rows], rows
 
     def select(self: Self, features: Iterable[str]) -> Self:
         """A module with just these features, in this order, and the tables that they read.
@@ -104,6 +123,9 @@ class NamedTables(SharedTables, CheckedLoading):
         selection = self._empty_like(tables, chosen)
         for name, weight in stored.items():
             setattr(selection, name, weight)
+        for name, vocabulary in self._vocabularies().items():
+            if name in tables:
+                selection.add_module(f"{name}_vocabulary", vocabulary)
         self._share_with(selection)
         return selection.train(self.training)
 
@@ -131,8 +153,15 @@ class NamedTables(SharedTables, CheckedLoading):
     def _table_options(self) -> dict[str, Options]:
         return {
             key: {"hashed": table.hashed, "padding_idx": _padding_from_start(table)}
+            | ({"dynamic": True} if table.dynamic else {})
             for key, table in zip(self._weight_names, self._tables.values(), strict=True)
         }
+
+    def _vocabularies(self) -> dict[str, Vocabulary]:
+        return {n: getattr(self, f"{n}_vocabulary") for n, t in self._tables.items() if t.dynamic}
+
+    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Callable[[], None]:
+        return prepare_loading(self, self._tables, state, prefix)
 
     def _width(self, table: str) -> int:
         return self._tables[table].embedding_dim

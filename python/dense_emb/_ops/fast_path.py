@@ -20,8 +20,9 @@ library = torch.library.Library("dense_emb", "FRAGMENT")
 
 
 def planned_overload(name: str, overload: str = "planned") -> Callable[..., Any]:
-    library.impl(f"{name}.{overload}", torch.library.fallthrough_kernel, "Autograd")
-    return bare_operator(getattr(getattr(torch.ops.dense_emb, name), overload))
+    found = getattr(getattr(torch.ops.dense_emb, name), overload)
+    library.impl(found, torch.library.fallthrough_kernel, "Autograd")
+    return bare_operator(found)
 
 
 def can_use_fast_path(table_dtype: torch.dtype, arguments: Sequence[Any]) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dense_emb import _C
-from dense_emb._core.layout import MAX, MEAN, Layout, first_bags, split_flat, split_output
+from dense_emb._core.layout import MAX, MEAN, NO_ROW, Layout, first_bags, split_flat, split_output
 from dense_emb._core.options import LookupOptions
 from dense_emb._ops.inputs import Inputs, check_readable, explicit_inputs
 
@@ -56,7 +56,7 @@ def split_by_feature(
     indices, offsets, sample_weights = explicit_inputs(inputs, options.include_last_offset)
     check_readable(indices, offsets, True, [sample_weights, max_indices, *others])
     offsets = offsets.long().contiguous()
-    _check_offsets(offsets, len(indices), layout.spare_indices)
+    check_offsets(offsets, len(indices), layout.spare_indices)
     firsts = first_bags(len(offsets) - 1, len(layout.feature_tables), layout.batch_sizes)
     argmax = blocks_of(max_indices, layout) if max_indices is not None and options.uses_max else []
     features = []
@@ -67,7 +67,10 @@ def split_by_feature(
 
         held_rows, width = layout.table_shape(table)
         first_row, id_limit = layout.row_shards[2 * table : 2 * table + 2] or (0, held_rows)
-        if (bad := (ids < 0) | (ids >= id_limit)).any():
+        bad = (ids < 0) | (ids >= id_limit)
+        if layout.feature_padding[feature] == NO_ROW:
+            bad &= ids != NO_ROW
+        if bad.any():
             at = int(bad.int().argmax())
             _C.raise_bad_id(feature, begin + at, int(ids[at]), id_limit, options.feature_names)
 
@@ -86,7 +89,7 @@ def split_by_feature(
     return features
 
 
-def _check_offsets(offsets: Tensor, ids: int, spare_indices: bool) -> None:
+def check_offsets(offsets: Tensor, ids: int, spare_indices: bool) -> None:
     previous = torch.cat([offsets.new_zeros(1), offsets[:-1]])
     bad = (offsets < previous) | (offsets > ids)
     bad[0] |= offsets[0] != 0

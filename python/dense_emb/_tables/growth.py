@@ -1,10 +1,9 @@
 """Adds rows to a parameter, and to all that has its shape: gradients and optimizer state."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,49 +13,54 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
 from dense_emb._core import torch_private
+from dense_emb._lazy.gradient import is_lazy, with_more_rows
 from dense_emb._runtime.memory import prefer_huge_pages
-
-T = TypeVar("T")
-Group = dict[str, Any]
+from dense_emb._tables import row_state
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def grow(name: str, weight: Tensor, rows: int, std: float, optimizer: Optimizer | None) -> None:
-    """`weight` stays the same object, so that whatever holds it sees the new rows."""
-    if optimizer is not None:
-        _check_optimizer(weight, optimizer)
+def prepare(
+    name: str, weight: Tensor, rows: int, std: float | None, optimizers: list[Optimizer]
+) -> Callable[[], None]:
+    """Allocates all, so that running out of memory changes nothing, and returns the change.
+
+    `weight` stays the same object, so that whatever holds it sees the new rows. It shrinks only to
+    be loaded, and then loses its gradient.
+
+    Args:
+        std: of the new rows. With None they are zeros.
+        optimizers: whose state is to follow. Some of them may not hold `weight`.
+    """
     old = weight.detach()  # a lookup in another thread may be about to take hold of this memory
-    if rows == len(old):
-        return
     if why := _why_memory_must_stay(old):
         raise ValueError(
             f"table {name!r} cannot be resized, since {why}, which later updates would miss. To "
             "give it memory of its own, first set weight.data = weight.data.clone()"
         )
     accumulator = _Accumulator(weight)
-    optimizers = _optimizers_to_grow(weight, optimizer, accumulator.has_hooks)
-
-    # Everything is allocated first, so that running out of memory changes nothing.
-    table = nn.Parameter(old.new_empty(rows, old.shape[1]))
-    prefer_huge_pages(table)
-    table[: len(old)] = old
-    new_rows = table[len(old) :].normal_(std=std)
+    table = _resized(old, rows, 0 if std is None else None)
+    new_rows = table[len(old) :] if std is None else table[len(old) :].normal_(std=std)
     old_gradient = weight.grad  # held, since torch's setter is unsafe in threads if it frees it
-    gradient = None if old_gradient is None else _extended(old_gradient, rows, 0)
-    states = _grown_states(weight, new_rows, optimizers)
+    gradient = None if old_gradient is None or rows < len(old) else _resized(old_gradient, rows, 0)
+    states = _resized_states(weight, rows, new_rows, optimizers)
     other_dtype = old.new_empty(0, 0, dtype=torch.complex64)
 
-    weight.grad = None
-    # Autograd's accumulator expects gradients of the old shape, for as long as anything holds it.
-    # The parameter gets a new one only when its dtype changes.
-    weight.data = other_dtype
-    weight.data = table
-    weight.grad = gradient
-    for state, grown in states:
-        state.update(grown)
-    accumulator.hand_over(name)
-    _retire_data_parallel(weight)
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def commit(_held: Any = (old, old_gradient)) -> None:
+        weight.grad = None
+        # Autograd's accumulator expects gradients of the old shape, for as long as anything holds
+        # it. The parameter gets a new one only when its dtype changes.
+        weight.data = other_dtype
+        weight.data = table
+        weight.grad = gradient
+        for state, resized in states:
+            state.update(resized)
+        accumulator.hand_over(name)
+        _retire_data_parallel(weight)
+
+    return commit
 
 
 def _why_memory_must_stay(table: Tensor) -> str | None:
@@ -82,86 +86,56 @@ def _is_in_shared_mapping(address: int) -> bool:
     return False
 
 
-def _live(kind: type[T]) -> list[T]:
-    """Every object of this class. A parameter does not know who holds it."""
-    kinds = [kind]
-    for parent in kinds:
-        kinds += parent.__subclasses__()
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
-    # Not `get_objects`, whose list would hold what other threads are still building.
-    found = [value for value in gc.get_referrers(*set(kinds)) if issubclass(type(value), kind)]
-    if was_frozen:
-        gc.freeze()
-    return found
-
-
-def _check_optimizer(weight: Tensor, optimizer: Optimizer) -> None:
+def check_optimizer(weight: Tensor, optimizer: Optimizer) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer is a {type(optimizer).__name__}, but must be an Optimizer")
     if isinstance(optimizer, LBFGS):
         raise ValueError("LBFGS keeps no state by row. Resize without it, then make a new one")
-    if _group_of(weight, optimizer) is None:
+    if weight not in row_state.groups_by_parameter(optimizer):
         raise ValueError("optimizer does not hold this table. Pass the one that trains it")
 
 
-def _optimizers_to_grow(weight: Tensor, given: Optimizer | None, hooked: bool) -> list[Optimizer]:
-    """Some of them may not hold `weight`."""
+def optimizers_to_grow(weight: Tensor, given: Optimizer | None) -> list[Optimizer]:
+    hooked = _Accumulator(weight).has_hooks
     if given is not None and weight in given.state and not hooked:
         return [given]
-    found = [optimizer for optimizer in _live(Optimizer) if "param_groups" in vars(optimizer)]
+    found = row_state.live_optimizers()
     if given is not None or hooked:  # a wrapper or a hook steps one that the caller cannot name
         return found if given is None else [given, *found]
     # A forgotten optimizer raises at its next step, but a fused one would write past its state.
     return [o for o in found if any(group.get("fused") for group in o.param_groups)]
 
 
-def _group_of(weight: Tensor, optimizer: Optimizer) -> Group | None:
-    holding = (g for g in optimizer.param_groups if any(p is weight for p in g["params"]))
-    return next(holding, None)
-
-
-def _grown_states(
-    weight: Tensor, new_rows: Tensor, optimizers: list[Optimizer]
+def _resized_states(
+    weight: Tensor, rows: int, new_rows: Tensor, optimizers: list[Optimizer]
 ) -> list[tuple[dict[str, Any], dict[str, Tensor]]]:
     """Each optimizer's state for `weight`, and the entries to put into it."""
     states = {}  # by identity, since a wrapper shows its inner optimizer's
     for optimizer in optimizers:
-        group = _group_of(weight, optimizer)
+        group = row_state.groups_by_parameter(optimizer).get(weight)
         if group is None or not (state := optimizer.state.get(weight)) or id(state) in states:
             continue
-        grown = {
-            name: _extended(value, len(weight) + len(new_rows), _first_state(name, group, new_rows))
-            for name, value in state.items()
-            if _has_an_entry_for_each_row(name, value, len(weight))
+        resized = {
+            name: _resized(value, rows, row_state.first_value(name, group, new_rows))
+            for name, value in row_state.entries(optimizer, weight).items()
         }
-        states[id(state)] = state, grown
+        states[id(state)] = state, resized
     return list(states.values())
 
 
-def _has_an_entry_for_each_row(name: str, value: Any, rows: int) -> bool:
-    # Adafactor's `col_var` is `[1, width]`, which a table of one row would pass for.
-    return isinstance(value, Tensor) and value.shape[:1] == (rows,) and name != "col_var"
-
-
-def _first_state(name: str, group: Group, new_rows: Tensor) -> Tensor | float:
-    if name == "sum":  # Adagrad
-        return group.get("initial_accumulator_value", 0)
-    if name == "step_size":  # Rprop
-        return group["lr"]
-    if name == "ax":  # ASGD's average of the parameter
-        return new_rows
-    return 0
-
-
-def _extended(tensor: Tensor, rows: int, fill: Tensor | float) -> Tensor:
+def _resized(tensor: Tensor, rows: int, fill: Tensor | float | None) -> Tensor:
     shape = rows, *tensor.shape[1:]
+    if is_lazy(tensor):
+        return with_more_rows(tensor, rows)
     if tensor.is_sparse:
-        return tensor.clone().sparse_resize_(shape, tensor.sparse_dim(), tensor.dense_dim())
-    extended = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
-    extended[: len(tensor)] = tensor
-    extended[len(tensor) :] = fill
-    return extended
+        resize = Tensor.sparse_resize_ if rows > len(tensor) else Tensor.sparse_resize_and_clear_
+        return resize(tensor.clone(), shape, tensor.sparse_dim(), tensor.dense_dim())
+    resized = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
+    prefer_huge_pages(nn.Parameter(resized, requires_grad=False))
+    resized[: len(tensor)] = tensor[:rows]
+    if fill is not None:
+        resized[len(tensor) :] = fill
+    return resized
 
 
 class _Accumulator:
@@ -169,7 +143,8 @@ class _Accumulator:
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
-        self._node = None if weight.is_inference() else _node_of(weight)
+        can_train = weight.is_floating_point() and not weight.is_inference()
+        self._node = _node_of(weight) if can_train else None
         self._before = _hooks(self._node.register_prehook) if self._node else []
         self._after = _hooks(self._node.register_hook) if self._node else []
         self.has_hooks = bool(self._before or self._after or torch_private.has_hooks(weight))
@@ -194,7 +169,7 @@ class _Accumulator:
                     f"table {name!r} has gradient hooks, and was resized between this backward and "
                     "its forward. Call resize between two steps"
                 )
-            _node_of(weight)(_extended(gradients[0], len(weight), 0))  # type: ignore[operator]
+            _node_of(weight)(_resized(gradients[0], len(weight), 0))  # type: ignore[operator]
             return (None,)
 
         self._node.register_prehook(redirect)
@@ -230,7 +205,7 @@ def _hooks(register: Callable[..., Any]) -> list[_Hook]:
 def _retire_data_parallel(weight: Tensor) -> None:
     """A wrapper's buckets have the old size, and each rank has drawn its own new rows."""
     if dist.is_available() and dist.is_initialized():
-        for wrapper in _live(DistributedDataParallel):
+        for wrapper in row_state.live(DistributedDataParallel):
             torch_private.intercept_ddp_forward(wrapper, weight, _refuse_data_parallel)
 
 

@@ -4,7 +4,7 @@ A table's options travel in the state dict's `_metadata`, as plain values. So th
 are, and a file without the options still loads.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from dense_emb._core.torch_private import registered_tensor, saved_metadata
 from dense_emb._files.file_table import converting, load_tables
 from dense_emb._tables.rows import is_dtensor
 
-# Any of "hashed", "padding_idx", "bits" and "embedding_dim".
+# Any of "hashed", "dynamic", "padding_idx", "bits" and "embedding_dim".
 Options = dict[str, int | None]
 
 _ENTRY = "dense_emb"  # in a module's metadata
@@ -29,6 +29,10 @@ class CheckedLoading(nn.Module):
     def _table_options(self) -> dict[str, Options]:
         """For each table's key in the state dict, the options that give its rows their meaning."""
         return {"weight": {}}
+
+    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Callable[[], None]:
+        """Checks what is particular to a kind of module, and returns the change that it needs."""
+        return lambda: None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -62,7 +66,7 @@ class CheckedLoading(nn.Module):
 
 
 def _check(
-    module: CheckedLoading, state: Mapping[str, Any], prefix: str, metadata: Any, *_: Any
+    module: CheckedLoading, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
 ) -> None:
     for key, options in module._table_options().items():
         path, _dot, name = key.rpartition(".")
@@ -73,12 +77,18 @@ def _check(
             if not isinstance(given, Tensor):
                 continue
             _check_dtype(prefix + key, given, table)
-            if "hashed" in options and table.dim() == 2 and given.shape != table.shape:
+            if (
+                "hashed" in options
+                and "dynamic" not in options
+                and table.dim() == 2
+                and given.shape != table.shape
+            ):
                 may_grow = not options["hashed"] and not saved.get("hashed")
                 why = _other_rows(name, given, table, may_grow) or why
         if why:
             fits = table is None or given is None or given.shape == table.shape
             raise RuntimeError(f"{'' if fits else 'size '}mismatch for {prefix + key}: {why}")
+    module._prepare_loading(state, prefix)()
 
 
 def _check_dtype(key: str, given: Tensor, table: Tensor) -> None:

@@ -14,7 +14,7 @@ from dense_emb._core import torch_private
 from dense_emb._files.file_table import file_table
 from dense_emb._runtime.memory import prefer_huge_pages
 from dense_emb._tables import growth
-from dense_emb._tables.table import Table
+from dense_emb._tables.table import MAX_DYNAMIC_ROWS, Table
 
 MAX_ROWS = 2**32 - 2  # of one lookup, over all its tables
 
@@ -129,8 +129,8 @@ class TableRows:
         if 0 <= row - window.first_row < window.rows:
             local.detach()[row - window.first_row] = 0
 
-    def grow(self, name: str, table: Table, rows: int, optimizer: Any) -> None:
-        """Also grows the gradient and the optimizers' state."""
+    def grow(self, name: str, table: Table, rows: int, optimizer: Any, vocabulary: Any) -> None:
+        """Also grows the gradient, the optimizers' state and a dynamic table's vocabulary."""
         if is_dtensor(self.weight):
             raise ValueError(f"table {name!r} is sharded. Resize it before it is sharded")
         if file_table(self.weight) and rows != len(self.weight):
@@ -138,14 +138,31 @@ class TableRows:
                 f"table {name!r} is in a file, which cannot grow. Make files for a larger model, "
                 "and copy the rows into its table"
             )
-        if not len(self.weight) <= rows <= MAX_ROWS:
-            raise ValueError(
-                f"num_embeddings is {rows}, but table {name!r} has {len(self.weight)} rows, and "
-                f"can only grow, to at most {MAX_ROWS}"
-            )
         first_new_row = len(self.weight)
-        growth.grow(name, self.weight, rows, table.init_std, optimizer)
+        most = table.max_embeddings or MAX_DYNAMIC_ROWS if table.dynamic else MAX_ROWS
+        if not first_new_row <= rows <= most:
+            raise ValueError(
+                f"num_embeddings is {rows}, but table {name!r} has {first_new_row} rows, and "
+                f"can only grow, to at most {most}"
+            )
+        if optimizer is not None:
+            growth.check_optimizer(self.weight, optimizer)
+        if rows > first_new_row:
+            optimizers = growth.optimizers_to_grow(self.weight, optimizer)
+            std = None if table.dynamic else table.init_std
+            commits = [growth.prepare(name, self.weight, rows, std, optimizers)]
+            commits += [vocabulary.prepare_growth(rows)] if table.dynamic else []
+            for commit in commits:
+                commit()
         self._share_rows(first_new_row)
+
+    @torch.no_grad()
+    def clear(self) -> None:
+        """A dynamic table's rows are zeros until an id gets them. Every rank must call it."""
+        if not self.weight.is_meta:
+            prefer_huge_pages(self.weight)
+            self.weight.zero_()
+            self._share_rows(0)
 
     def _share_rows(self, first_row: int) -> None:
         """Each replica has drawn its own."""

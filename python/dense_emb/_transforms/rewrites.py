@@ -12,6 +12,7 @@ from torch import Tensor
 from dense_emb._core import torch_private
 from dense_emb._core.dtypes import dtype_named
 from dense_emb._core.options import LookupOptions
+from dense_emb._modules.dynamic_tables import WITHOUT_VOCABULARY
 from dense_emb._ops.fast_path import has_kernels
 from dense_emb._ops.inputs import Inputs
 from dense_emb._ops.pool import POOL
@@ -73,6 +74,17 @@ def _check_quantized(mode: Any, operator: Any, types: Any, arguments: Any, keywo
     return mode.__torch_dispatch__(operator, types, arguments, keywords)
 
 
+def _check_dynamic(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    """A package can call this operator as it is."""
+    if torch.onnx.is_in_onnx_export():
+        raise NotImplementedError(
+            "dynamic tables cannot be exported to ONNX, which has no operator that searches a hash "
+            f"table. {WITHOUT_VOCABULARY}"
+        )
+    return mode.__torch_dispatch__(operator, types, arguments, keywords)
+
+
+torch_private.intercept_functionalization(torch.ops.dense_emb.find_rows.default, _check_dynamic)
 torch_private.intercept_functionalization(QUANTIZED_POOL.overload, _check_quantized)
 torch.library.register_fake(torch.ops.dense_emb.aot_pool.default, _fake_aot_pool)
 for _operator in *POOL.overloads, POOL.by_frequency:

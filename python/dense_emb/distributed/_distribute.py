@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -25,11 +25,15 @@ from dense_emb._core import torch_private
 from dense_emb._core.options import LookupOptions
 from dense_emb._core.torch_private import registered_tensor, version_of
 from dense_emb._files.file_table import file_table
+from dense_emb._modules.named_tables import NamedTables
 from dense_emb._ops.inputs import Inputs
 from dense_emb._ops.sources import NO_TABLE, Backward, GradientSource
+from dense_emb._ops.vocabulary import Commit, Search
 from dense_emb._tables.loading import CheckedLoading
 from dense_emb._tables.rows import is_dtensor
+from dense_emb._tables.vocabulary import Vocabulary
 from dense_emb._transforms.copying import require_module
+from dense_emb.distributed import _admission
 from dense_emb.distributed._agreement import check_equal_replicas, check_wrapper
 from dense_emb.distributed._gradient_exchange import exchange_gradients
 from dense_emb.distributed._messages import Message, exchange, new_buffer, report_failure
@@ -92,6 +96,9 @@ def distribute_tables(
             owner, _, key = name.rpartition(".")
             model.get_submodule(owner).register_parameter(key, placed)
     every_name = [name for own in names.values() for name in own]
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Vocabulary):
+            every_name += [name for name, _ in module.named_buffers(path)]
     torch_private.have_ddp_ignore(model, every_name)
     _Tables(model, names, sharded, mesh, call=answers[0].facts[0]).broadcast_new_tables()
     return model
@@ -105,6 +112,16 @@ def _earlier_call(model: nn.Module) -> "_Tables | None":
 def _modules_of_tables(model: nn.Module) -> list[tuple[str, Any]]:
     modules = model.named_modules(remove_duplicate=False)
     return [(name, module) for name, module in modules if isinstance(module, CheckedLoading)]
+
+
+def _vocabularies(model: nn.Module) -> dict[Tensor | None, Vocabulary]:
+    """By their tables."""
+    return {
+        registered_tensor(module, f"{name}_weight"): vocabulary
+        for module in model.modules()
+        if isinstance(module, NamedTables)
+        for name, vocabulary in module._vocabularies().items()
+    }
 
 
 def _find_tables(model: nn.Module, shard: Any) -> tuple[dict[Tensor, list[str]], set[Tensor]]:
@@ -133,6 +150,8 @@ def _find_tables(model: nn.Module, shard: Any) -> tuple[dict[Tensor, list[str]],
     for name in shard:
         if owned[name].dim() != 2:
             raise ValueError(f"{name!r} holds tables back to back, so it can only be replicated")
+        if owned[name] in _vocabularies(model):
+            raise ValueError(f"{name!r} is dynamic, so it can only be replicated")
         if tied := [other for other in names[owned[name]] if other not in owned]:
             raise ValueError(
                 f"{name!r} is tied to the layer {tied[0]!r}, so it can only be replicated"
@@ -285,14 +304,35 @@ class _Tables(Distribution):
         self._not_broadcast.clear()
 
     def share_rows(self, table: Tensor, first_row: int) -> None:
-        rows = table.detach()[first_row:]
+        self._broadcast(table.detach()[first_row:])
+        if first_row > 0:
+            return
+        self._not_broadcast.discard(id(table))
+        for module, key, _ in self._places:
+            if (holder := module()) is not None and registered_tensor(holder, key) is table:
+                vocabulary = getattr(holder, key.removesuffix("weight") + "vocabulary", None)
+                if isinstance(vocabulary, Vocabulary):
+                    for buffer in vocabulary.buffers():
+                        self._broadcast(buffer)
+                    return vocabulary.note_contents()
+
+    def _broadcast(self, rows: Tensor) -> None:
         for part in rows.split(max(_BROADCAST_ELEMENTS // max(rows[:1].numel(), 1), 1)):
             sent = part.to(self._mesh.device_type).contiguous()
             dist.broadcast(sent, group=self._mesh.get_group(), group_src=0)
             if sent is not part:
                 part.copy_(sent)
-        if first_row == 0:
-            self._not_broadcast.discard(id(table))
+
+    def join_batches(self, own_search: Callable[[], Search]) -> Search:
+        self.follow_tables()
+        self._adopt_new_parameters()
+        return _admission.join_batches(own_search, self._mesh, self._whose)
+
+    def gather(self, tensor: Tensor, purpose: str) -> Tensor:
+        return _admission.gather(tensor, self._mesh, purpose)
+
+    def on_all_or_none(self, prepare: Callable[[], Commit]) -> Commit:
+        return _admission.on_all_or_none(prepare, self._mesh)
 
     @torch.compiler.disable  # what is sent depends on the ids
     def lookup(self, options: LookupOptions, inputs: Inputs, weights: list[Tensor]) -> Tensor:

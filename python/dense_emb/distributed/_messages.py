@@ -18,6 +18,10 @@ _ALIGNMENT = 64  # bytes, so that a kernel reads a tensor alike wherever in a me
 _FAILED = -1
 
 
+class OtherRankError(RuntimeError):
+    """Another rank has failed, or is doing something else."""
+
+
 class Scaled(NamedTuple):
     """A tensor to be multiplied on its way into the message, which copies it anyway."""
 
@@ -60,6 +64,13 @@ def exchange(messages: list[Message], mesh: DeviceMesh, purpose: str) -> list[Me
     return list(map(_read, arrived, _to_host(all_texts, lengths)))
 
 
+def agree(mesh: DeviceMesh, purpose: str) -> None:
+    """An `exchange` of nothing, in one collective."""
+    tag = zlib.crc32(purpose.encode())
+    headers = _exchange_headers([[tag, 0, 0]] * mesh.size(), mesh)
+    _check_purposes([header[0] for header in headers], tag, purpose)
+
+
 def report_failure(mesh: DeviceMesh) -> None:
     """Takes the place of an `exchange`, in which the other ranks then raise."""
     _exchange_headers([[_FAILED, 0, 0]] * mesh.size(), mesh)
@@ -82,14 +93,14 @@ def _exchange_headers(headers: list[list[int]], mesh: DeviceMesh) -> list[list[i
 
 def _check_purposes(tags: list[int], own: int, purpose: str) -> None:
     if _FAILED in tags:
-        raise RuntimeError(
+        raise OtherRankError(
             f"dense_emb was {purpose}, but rank {tags.index(_FAILED)} raised an error in that call"
         )
     if others := [rank for rank, tag in enumerate(tags) if tag != own]:
-        raise RuntimeError(
+        raise OtherRankError(
             f"dense_emb is {purpose} on this rank, but not on rank {others[0]}. After "
-            "distribute_tables, every rank must run the same backward passes, and the same lookups "
-            "in sharded tables, if only with an empty batch"
+            "distribute_tables, every rank must run the same backward passes, calls of admit "
+            "and lookups in sharded tables, if only with an empty batch"
         )
 
 

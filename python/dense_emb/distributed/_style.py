@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from dense_emb._autograd.dtensor_overflow import check_each_placement
 from dense_emb._autograd.dtensor_shards import COLUMNS, REPLICATED, ROWS, refuse_sparse
+from dense_emb._modules.dynamic_tables import REPLICATE
 from dense_emb._modules.embedding_bags import EmbeddingBags
 from dense_emb.distributed._lookup import ShardedLookup
 from dense_emb.optim._replaced import note_replacement
@@ -77,6 +78,10 @@ class EmbeddingBagsParallel(ParallelStyle):
         weights = module.weights
         if unknown := [name for name in self._tables if name not in weights]:
             raise ValueError(f"the plan names {unknown}, but the tables are {list(weights)}")
+        if dynamic := list(module._vocabularies()):
+            raise ValueError(
+                f"table {dynamic[0]!r} is dynamic, so it cannot be sharded. {REPLICATE}"
+            )
         plan: dict[nn.Parameter, Placement] = {}
         first_names: dict[Tensor, str] = {}
         for name, weight in weights.items():

@@ -2,7 +2,9 @@
 // operators, so a program on the CPU needs nothing from here. docs/serving.md has an example.
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace dense_emb {
 
@@ -13,5 +15,8 @@ void load_gpu_backend(const std::string& path);
 // Waits for the GPU, and throws the bad id (std::out_of_range) or offset (std::invalid_argument)
 // that an earlier lookup recorded. On the CPU the lookup itself throws.
 void check_errors();
+
+// The id that `pack` gives a dynamic table for this string: the XXH64 of its UTF-8 bytes.
+int64_t hash_string(std::string_view text);
 
 }  // namespace dense_emb
