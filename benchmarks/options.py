@@ -118,6 +118,11 @@ COMMANDS = {
     "combined": Command(
         "what optim.Combined adds to a step", f"{TIMED} tables", {"standard": sets.large}
     ),
+    "dynamic": Command(
+        "steps on raw ids, beside a plain step and TorchRec's managed collisions",
+        f"{TIMED} device tables",
+        {"standard": sets.large, "growth": sets.large_growth},
+    ),
     "pack": Command(
         "pack, on each form of ids", f"{TIMED} against tables", {"standard": sets.columns}
     ),
