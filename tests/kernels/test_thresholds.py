@@ -92,6 +92,13 @@ def test_ids_on_either_side_of_a_cpu_prefetch(backend, width, length):
         check_exactly(backend, random_lookup([(200, width)], [in_bags(ids, length)]))
 
 
+@CPU
+@pytest.mark.parametrize("width", [16, 64, 300])
+def test_ids_on_either_side_of_having_the_table_in_a_cpu_cache(backend, width):
+    for ids in around(8 * 10):
+        check_exactly(backend, random_lookup([(10, width)], [in_bags(ids, 3)]))
+
+
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 def test_a_different_value_in_each_of_320_columns(backend, dtype):
     check(backend, pooled([(6, 320)], [[1, 3, 0, 70]], dtype=dtype))

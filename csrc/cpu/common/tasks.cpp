@@ -34,7 +34,9 @@ bool copy_offsets(const Bags bags, int64_t first, int64_t end, int32_t* copy) {
     copy[entry] = implied;
   }
   int falls = 0;
-  for (int64_t entry = first + 1; entry < end; ++entry) falls |= copy[entry] < copy[entry - 1];
+  const int64_t unchecked_end = std::min(stored + 1, end);  // implied offsets rise among themselves
+  for (int64_t entry = first + 1; entry < unchecked_end; ++entry)
+    falls |= copy[entry] < copy[entry - 1];
   return high_bits <= kMaxIds && !falls;
 }
 

@@ -27,6 +27,9 @@ Destination destination_of(const Lookup& lookup, const Slice& slice) {
           elements * size_of(lookup.pooled_dtype) > kBypassCacheBytes};
 }
 
+// A task that reads each row this often has the table in its cache, and prefetches only slow it.
+constexpr int64_t kReadsOfCachedRow = 8;
+
 // Narrow rows take little time each, so they are prefetched further ahead.
 int32_t prefetch_distance(int64_t row_bytes) {
   return static_cast<int32_t>(std::clamp<int64_t>((6 << 10) / row_bytes, 20, 64));
@@ -64,7 +67,8 @@ Fault sum_unsharded_bags(const Lookup& lookup, const int32_t* offsets, const Bag
                          int32_t distance) {
   const Slice& slice = lookup.slices[task.slice];
   const Table& table = lookup.tables[slice.table];
-  const bool one_id_each = have_one_id_each(offsets, task.first_bag, task.end_bag);
+  const bool one_id_each =
+      lookup.bags.implied_length == 1 || have_one_id_each(offsets, task.first_bag, task.end_bag);
   for (int32_t bag = task.first_bag; bag < task.end_bag; ++bag) {
     bag += row_kernels().sum_bags(
         {table.data, table.row_stride, table.rows, slice.padding, lookup.ids, lookup.sample_weights,
@@ -80,6 +84,9 @@ Fault sum_unsharded_bags(const Lookup& lookup, const int32_t* offsets, const Bag
 Fault sum_bags(const Lookup& lookup, const int32_t* offsets, const BagTask& task) {
   const Table& table = lookup.tables[lookup.slices[task.slice].table];
   if (table.rows == 0 || table.rows != table.id_limit) return sum_any_bags(lookup, offsets, task);
+  if (offsets[task.end_bag] - offsets[task.first_bag] >= kReadsOfCachedRow * table.rows) {
+    return sum_unsharded_bags(lookup, offsets, task, 0);
+  }
   const int32_t distance = prefetch_distance(row_bytes(format_of(lookup, table)));
   // The last bags of a call have too few ids after them to look that far ahead.
   int32_t split = task.end_bag;

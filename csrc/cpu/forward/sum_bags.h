@@ -29,7 +29,10 @@ __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* con
     return address(table) + static_cast<uint64_t>(later_ids[position]) * run.row_stride;
   };
   const int64_t first = run.offsets[0], last = run.offsets[run.bags];
-  int64_t next_burst = last - first <= kMostIdsInShortBag * run.bags ? first : INT64_MAX;
+  // A narrow row's prefetch costs no more than the branch around it would.
+  const bool prefetch_rows = !Tiling::kIsWide || run.prefetch_distance > 0;
+  const bool in_bursts = prefetch_rows && last - first <= kMostIdsInShortBag * run.bags;
+  int64_t next_burst = in_bursts ? first : INT64_MAX;
   // The hardware prefetcher covers the output only if its rows are close together.
   const bool prefetch_output = run.pooled_stride > 2 * kCacheLine && !run.destination.bypass_cache;
   const int64_t prefetching_bags = prefetch_output ? run.bags - kPrefetchedOutputRows : 0;
@@ -71,9 +74,11 @@ __attribute__((noinline)) int32_t sum_bags_as(const Tiling tiling, const Id* con
       const char* const columns = run.table + tiling.bytes_before(column);
       int64_t count = end - begin;
       for (int64_t i = begin; i < end; ++i) {
-        tiling.prefetch_input(later_row(columns, i), column);
-        // A late id would hold up every prefetch after it.
-        if (Tiling::kPrefetchesIds) prefetch(address(ids + i) + kPrefetchedIdBytes);
+        if (prefetch_rows) {
+          tiling.prefetch_input(later_row(columns, i), column);
+          // A late id would hold up every prefetch after it.
+          if (Tiling::kPrefetchesIds) prefetch(address(ids + i) + kPrefetchedIdBytes);
+        }
         const uint64_t id = ids[i];
         if (DE_UNLIKELY(id >= run.rows)) {
           if (!is_raw_id_without_row(id, given.padding)) return bag;
