@@ -52,7 +52,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "device": dict(default="cpu", help="cpu, cuda or cuda:N"),
     "no-graph": flag("on a GPU, skip the CUDA-graph replay"),
     "peers": several("torch", "fbgemm", nargs="*"),
-    "floor": flag("also time a bare loop and autograd alone; needs a C++ compiler"),
+    "floor": flag("also time what torch and memory alone take; may need a C++ compiler"),
     "optimizers": several("sgd", "adagrad", "rowwise", "adam"),
     "phases": several("forward", "backward", "step", help="each includes the earlier"),
     "drop-ins": flag("also time each drop-in beside what it replaces"),
@@ -106,7 +106,7 @@ COMMANDS = {
     ),
     "embedding": Command(
         "Embedding beside nn.Embedding",
-        f"{COMPARED} device phases tables",
+        f"{COMPARED} device floor phases tables",
         {"standard": sets.unpooled, "shapes": sets.shapes},
     ),
     "quantized": Command(

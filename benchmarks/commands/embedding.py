@@ -15,6 +15,7 @@ from ..harness import Contest, Run
 from ..inputs import Batch, make_weights, split_tables, undrawn
 from ..loss import training
 from ..reference import gradient_error, require_close
+from ..skeleton import together
 from ..timing import Step, in_turn
 from ..workloads import Workload
 
@@ -51,6 +52,12 @@ class Model:
             module.sparse = True
         return self.training(torch.optim.SparseAdam(self.weights).step)
 
+    def floors(self) -> dict[str, Step]:
+        """Writing the outputs; and that with our calls, which then read a single id each."""
+        outputs = in_turn(lambda: [*map(torch.zeros_like, self.gradients)])
+        calls = in_turn(self.forward, [[[ids[:1, :1].clone() for ids in self.ids[0]]]])
+        return {"output alone": outputs, "output and calls": together(outputs, calls)}
+
     def training(self, update: Callable[[], object]) -> Step:
         def finish(_: object) -> None:
             update()
@@ -83,4 +90,5 @@ def measure(run: Run, workload: Workload) -> Iterator[Contest]:
     for phase, title in TITLES.items():
         if phase in run.options.phases:
             peers = {"torch": torchs.step(phase)} if torchs else {}
-            yield Contest(title, ours.step(phase), peers, trains=phase != "forward")
+            beside = ours.floors() if run.options.floor and phase == "forward" else {}
+            yield Contest(title, ours.step(phase), peers, beside, trains=phase != "forward")

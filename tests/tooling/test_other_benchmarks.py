@@ -27,8 +27,9 @@ def test_every_form_of_ids_is_timed(capsys):
 
 
 def test_unpooled_lookups_are_timed_only_if_they_are_right(monkeypatch, capsys):
-    main(["embedding", "--quick"])
+    main(["embedding", "--quick", "--floor"])
     output = capsys.readouterr().out
+    assert output.count("Speed-up over output and calls") == 1
     assert all(output.count(f"| {each.name} ") == 3 for each in workloads.unpooled(False))
 
     monkeypatch.setattr(dense_emb.Embedding, "forward", lambda self, ids: self.weight[ids.flip(0)])
