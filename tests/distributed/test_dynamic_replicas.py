@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from dynamic import assert_same_bits, batch_of, dynamic_bags, rows_by_id, snapshot
+from dynamic import train as train_on
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -111,12 +112,13 @@ def meet_trouble():
     loss.backward()
     bags.zero_grad()
 
+    forgotten = optim.Adagrad(bags.parameters())
+    train_on(bags, forgotten, [4])
     before = snapshot(bags)
     with pytest.raises(ValueError if rank else RuntimeError, match="offsets" if rank else "rank 1"):
         bags.admit((torch.tensor([3]), torch.tensor([0, 1 + rank])))
     with pytest.raises(RuntimeError, match="too few"):
         bags.admit(batch_of(bags, [10 + rank, 20 + rank]))
-    forgotten = optim.Adagrad(bags.parameters())
     with pytest.raises(ValueError if rank else RuntimeError, match="stale" if rank else "rank 1"):
         bags.admit(batch_of(bags, [3, 9]), None if rank else forgotten)
     assert_same_bits(snapshot(bags), before)

@@ -40,6 +40,10 @@ QUANTIZED = {
     "-> Tensor",
     "check_quantized_arguments": f"{OF_QUANTIZED}) -> ()",
 }
+FIND_ROWS = (
+    "(Tensor indices, Tensor offsets, int[] feature_vocabularies, SymInt[]? batch_sizes, "
+    "bool spare_indices, Tensor[] vocabularies) -> Tensor"
+)
 
 
 def operator(name):
@@ -51,9 +55,16 @@ def test_saved_programs_can_still_call_every_operator():
     never_stored = ".planned", "::lazy_pool", "::check_readable"
     # These compare the ranks' batches, and exist once `dense_emb.distributed` is imported.
     never_stored += "::batch_checksums", "::require_equal_checksums", "::require_close_gradients"
+    never_stored += (
+        "::row_checksums",
+        "::require_admitted",
+        "::find_rows_to_train",
+        "::find_entries",
+    )
+    never_stored += "mark_ids", "::insert_ids", "::draw_rows", "::check_search"  # of `admit`
     names = [name for name in names if not any(part in name for part in never_stored)]
     schemas = {name: COMMON + rest for name, rest in RELEASED.items()} | {"aot_pool": AOT_POOL}
-    schemas |= QUANTIZED
+    schemas |= QUANTIZED | {"find_rows": FIND_ROWS}
     assert sorted(names) == sorted(f"dense_emb::{name}" for name in schemas)
     for name, schema in schemas.items():
         released = torch._C.parse_schema(f"dense_emb::{name}{schema}")

@@ -15,6 +15,7 @@ def check_ids(
     like: Tensor,
     names: str,
     spare_ids: bool = False,
+    padding: list[int] | None = None,
 ) -> Tensor:
     """Reports bad ids and offsets as a lookup in tables like `like` would, but reads no row.
 
@@ -26,6 +27,6 @@ def check_ids(
     shards: list[int] = []
     for limit in rows:
         shards += [0, limit]
-    features = list(range(count)), [0] * count, [-1] * count
+    features = list(range(count)), [0] * count, [-1] * count if padding is None else padding
     layout = Layout([0, 1] * count, *features, sizes, shards, True, spare_ids)
     return lookup(inputs, layout, [like.new_empty([0])], torch.float32, feature_names=names)

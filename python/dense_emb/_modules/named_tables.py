@@ -160,7 +160,7 @@ class NamedTables(SharedTables, CheckedLoading):
     def _vocabularies(self) -> dict[str, Vocabulary]:
         return {n: getattr(self, f"{n}_vocabulary") for n, t in self._tables.items() if t.dynamic}
 
-    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Callable[[], None]:
+    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Callable[[], object]:
         return prepare_loading(self, self._tables, state, prefix)
 
     def _width(self, table: str) -> int:

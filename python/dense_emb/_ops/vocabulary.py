@@ -28,7 +28,7 @@ LATE_CLOCK = 2**30
 NOT_DYNAMIC = -1
 _QUANTILES = 4096
 
-Commit = Callable[[], None]  # a change for which everything has been checked and allocated
+Commit = Callable[[], object]  # a change for which everything has been checked and allocated
 
 
 class Search(NamedTuple):

@@ -116,7 +116,7 @@ class _Admission:
             if size < used + len(ids):
                 evicted = self._evict(used + len(ids) - size, size // _AHEAD)
             rows = torch.cat([rows, added, evicted])
-            states = self._every_state()
+            states = self._every_state(grows=size > len(weight))
             if size > len(weight):
                 optimizers = [optimizer for optimizer, _ in states]
                 commits.append(growth.prepare(self.name, weight, size, None, optimizers))
@@ -161,7 +161,7 @@ class _Admission:
             )
         return rows
 
-    def _every_state(self) -> list[tuple[Optimizer, Any]]:
+    def _every_state(self, grows: bool) -> list[tuple[Optimizer, Any]]:
         """The optimizers and groups whose state must follow a growth or an eviction."""
         weight = self.weight
         if self.optimizer is not None:
@@ -170,8 +170,9 @@ class _Admission:
             if is_plain or weight in self.optimizer.state:
                 return [(self.optimizer, self.group)]
             return row_state.holders_of(weight)  # a wrapper may hide the one that has the state
-        # The search takes long. A table that has not changed since the last was not trained.
-        if self.owner.stateless_version != version_of(weight) and row_state.holders_of(weight):
+        # The search takes long. A table that has not changed since the last has no state to reset.
+        may_be_stale = grows or self.owner.stateless_version != version_of(weight)
+        if may_be_stale and row_state.holders_of(weight):
             gc.collect()
             if holders := [
                 type(optimizer).__name__ for optimizer, _ in row_state.holders_of(weight)

@@ -95,6 +95,7 @@ def check_optimizer(weight: Tensor, optimizer: Optimizer) -> None:
         raise ValueError("optimizer does not hold this table. Pass the one that trains it")
 
 
+@torch.inference_mode(False)
 def optimizers_to_grow(weight: Tensor, given: Optimizer | None) -> list[Optimizer]:
     hooked = _Accumulator(weight).has_hooks
     if given is not None and weight in given.state and not hooked:

@@ -30,7 +30,7 @@ class CheckedLoading(nn.Module):
         """For each table's key in the state dict, the options that give its rows their meaning."""
         return {"weight": {}}
 
-    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Callable[[], None]:
+    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Callable[[], object]:
         """Checks what is particular to a kind of module, and returns the change that it needs."""
         return lambda: None
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import Any
 
 from torch import nn
 
@@ -23,7 +24,7 @@ def resize_for_checkpoint(model: nn.Module, checkpoint_id: str | os.PathLike[str
 
     require_module(model)
     saved = FileSystemReader(checkpoint_id).read_metadata().state_dict_metadata
-    sizes = {
+    sizes: dict[str, Any] = {
         f".{_WRAPPERS.sub('', key)}": getattr(entry, "size", ()) for key, entry in saved.items()
     }
 

@@ -85,9 +85,8 @@ def _check_batch(options: LookupOptions, inputs: Inputs, weights: list[Any]) -> 
     rows = [layout.table_shape(table)[0] for table in layout.feature_tables]
     with torch.no_grad():
         explicit = Inputs(*explicit_inputs(inputs, options.include_last_offset))
-        check_ids(
-            explicit, rows, layout.batch_sizes, like, options.feature_names, layout.spare_indices
-        )
+        rest = options.feature_names, layout.spare_indices, layout.feature_padding
+        check_ids(explicit, rows, layout.batch_sizes, like, *rest)
 
 
 def _pool_shards(
