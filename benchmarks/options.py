@@ -109,6 +109,11 @@ COMMANDS = {
         f"{COMPARED} device floor phases tables",
         {"standard": sets.unpooled, "shapes": sets.shapes},
     ),
+    "sequences": Command(
+        "EmbeddingSequences beside nn.Embedding and FBGEMM's unpooled module",
+        f"{COMPARED} device optimizers tables",
+        {"standard": sets.sequences},
+    ),
     "quantized": Command(
         "the forward over quantized tables", f"{COMPARED} bits", {"standard": sets.large}
     ),

@@ -183,6 +183,21 @@ def unpooled(gpu: bool) -> list[Workload]:
     ]
 
 
+def sequences(gpu: bool) -> list[Workload]:
+    """Eight features each, whose sequences vary in length."""
+    side = [
+        Feature(rows, 32, 50, 128) for rows in (1_000_000, 100_000, 10_000, 2_000, 365, 50, 24, 5)
+    ]
+    return [
+        Workload("histories", 8 * [Feature(100_000, 64, 50, 128)], poisson=True),
+        Workload("side-features", side, poisson=True),
+        Workload("narrow", 8 * [Feature(500_000, 16, 20, 512)], poisson=True),
+        Workload("long", 8 * [Feature(50_000, 128, 256, 32)], poisson=True),
+        Workload("uniform", 8 * [Feature(100_000, 64, 20, 128)], poisson=True, uniform=True),
+        Workload("small-batch", 8 * [Feature(100_000, 64, 20, 8)], poisson=True),
+    ]
+
+
 def tiny(gpu: bool) -> list[Workload]:
     return [workload for workload in standard(gpu) if workload.name == "small"]
 

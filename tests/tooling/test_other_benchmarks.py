@@ -37,6 +37,17 @@ def test_unpooled_lookups_are_timed_only_if_they_are_right(monkeypatch, capsys):
         main(["embedding", "--quick"])
 
 
+def test_sequences_are_timed_only_if_they_are_right(monkeypatch, capsys):
+    main(["sequences", "--quick", "narrow"])
+    output = capsys.readouterr().out
+    assert output.count("| narrow ") == 5
+    assert "is off by" not in output  # a peer would be left out
+
+    monkeypatch.setattr(dense_emb.optim.SGD, "step", lambda self: None)
+    with pytest.raises(SystemExit, match=r"Wrong result.*update"):
+        main(["sequences", "--quick", "narrow"])
+
+
 def test_quantized_tables_are_timed_only_if_they_are_right(monkeypatch, capsys):
     main(["quantized", "--quick", "many", "text"])
     output = capsys.readouterr().out
