@@ -35,6 +35,12 @@ class Request:
     clicks: list[Click]
 
 
+def stars(text: str) -> float:
+    if not 0.5 <= float(text) <= 5:
+        raise ValueError("expected 0.5 to 5 stars")
+    return float(text)
+
+
 def read_movielens(folder: Path) -> ClickLog:
     """Reads movies.csv, tags.csv and ratings.csv. Four stars or more count as a like."""
     movies: dict[int, int] = {}
@@ -48,11 +54,6 @@ def read_movielens(folder: Path) -> ClickLog:
         if integer(text) not in movies:
             raise ValueError("not in movies.csv")
         return movies[integer(text)]
-
-    def stars(text: str) -> float:
-        if not 0.5 <= float(text) <= 5:
-            raise ValueError("expected 0.5 to 5 stars")
-        return float(text)
 
     listing = read_csv(folder / "movies.csv", movieId=new_movie, genres=words)
     tags: list[list[str]] = [[] for _ in movies]
