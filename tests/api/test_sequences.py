@@ -198,3 +198,36 @@ def test_to_torch_trains_and_can_be_scripted():
     assert not plain.a_weight.grad[PADDING].any()
     for name, table in plain.weights.items():
         assert_equal(table.grad, copies[name].grad)
+
+
+def dynamic_and_plain(device="cpu"):
+    tables = {"raw": Table(2, 4, dynamic=True), "plain": Table(3, 4)}
+    return EmbeddingSequences(tables, {"p": "plain", "r": "raw", "again": "raw"}, device=device)
+
+
+@pytest.mark.backends("cpu-baseline", "sim32", "portable", "gpu")
+def test_a_dynamic_table_gives_zeros_for_an_id_without_a_row(backend):
+    sequences = dynamic_and_plain(backend.device)
+    optimizer = optim.SGD(sequences.parameters(), lr=1)
+    seen = sequences.pack({"p": [[2]], "r": [[-1, 2**40, 0]], "again": [[7]]}).to(backend.device)
+    sequences.admit(seen, optimizer)
+    rows = dict(zip(*[part.tolist() for part in sequences.vocabulary("raw")], strict=True))
+    batch = sequences.pack({"p": [[], [1]], "r": [[5, -1], [0]], "again": [[-1], [6]]})
+    output, before = sequences(*batch.to(backend.device)), sequences.raw_weight.detach().clone()
+    zeros, known = before[0] * 0, before[[rows[-1], rows[0], rows[-1]]]
+    assert_equal(output, torch.stack([sequences.plain_weight[1], zeros, *known, zeros]))
+    assert_equal(dense_emb.quantize(sequences)(*batch.to(backend.device)).any(1), output.any(1))
+    output.sum().backward()
+    optimizer.step()
+    before[rows[-1]] -= 2
+    before[rows[0]] -= 1
+    assert_equal(sequences.raw_weight, before)
+
+
+def test_an_exported_program_takes_raw_ids():
+    sequences = dynamic_and_plain()
+    example = sequences.pack({"p": [[2], []], "r": [["a", "b"], ["c"]], "again": [["d"], []]})
+    sequences.admit(example)
+    program = torch.export.export(sequences, example[:2], dynamic_shapes=([ANY], [ANY]))
+    batch = sequences.pack({"p": [[0, 1]], "r": [["new", "d"]], "again": [["a", "a", "b"]]})
+    assert_equal(program.module()(*batch[:2]), sequences(*batch))

@@ -17,7 +17,7 @@ from sequences import (
 from torch.nn.utils import clip_grad_norm_
 from training import Reference, assert_close, is_lazy
 
-from dense_emb import optim
+from dense_emb import EmbeddingSequences, Table, optim
 from dense_emb.distributed import distribute_tables
 
 SHARDS = [], ["a_weight"], ["a_weight", "b_weight"]
@@ -64,3 +64,23 @@ def train_under_every_plan():
 
 def test_replicated_and_sharded_sequences():
     ranks.run(2, train_under_every_plan)
+
+
+def train_a_dynamic_table_beside_a_sharded_one():
+    sequences = EmbeddingSequences({"raw": Table(2, 3, dynamic=True), "plain": Table(4, 3)})
+    distribute_tables(sequences, ["plain_weight"])
+    optimizer, rank = optim.SGD(sequences.parameters(), lr=2), dist.get_rank()
+    sequences.admit(sequences.pack({"raw": [[10 + rank, 12]], "plain": [[]]}), optimizer)
+    rows = dict(zip(*[part.tolist() for part in sequences.vocabulary("raw")], strict=True))
+    raw, plain = [whole(table).clone() for table in sequences.weights.values()]
+    output = sequences(*sequences.pack({"raw": [[11 - rank, 99]], "plain": [[3 * rank]]}))
+    assert_equal(output, torch.stack([raw[rows[11 - rank]], torch.zeros(3), plain[3 * rank]]))
+    output.sum().backward()
+    optimizer.step()
+    raw[[rows[10], rows[11]]] -= 1
+    plain[[0, 3]] -= 1
+    assert_close(torch.cat(list(map(whole, sequences.weights.values()))), torch.cat([raw, plain]))
+
+
+def test_a_dynamic_table_beside_a_sharded_one():
+    ranks.run(2, train_a_dynamic_table_beside_a_sharded_one)
