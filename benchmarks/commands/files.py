@@ -117,12 +117,14 @@ def measure(run: Run, workload: Workload) -> Iterator[Row]:
         while len(batches) > BATCHES // 4 and not cap.admit(batches.pop().ids):
             pass
         capped: list[tuple[float, int, int]] = []  # each step's seconds, misses and cached bytes
+        evicting: list[float] = []
 
         def train() -> None:
             cap.read_in()
             for bags in batches:
                 victims, start = cap.admit(bags.ids), time.perf_counter()
                 cap.evict(victims)
+                evicting.append(time.perf_counter() - start)
                 step(bags)
                 capped.append((time.perf_counter() - start, cap.misses, cap.cached_bytes()))
                 # It ends as it began, just after an eviction.
@@ -149,6 +151,7 @@ def measure(run: Run, workload: Workload) -> Iterator[Row]:
             "memory ms": warm["memory"] * 1e3,
             "cached / memory": warm["cached"] / warm["memory"],
             "capped ms": statistics.mean(seconds) * 1e3,
+            "writing and evicting ms": statistics.mean(evicting) * 1e3,
             "capped / memory": statistics.mean(seconds) / warm["memory"],
             "steps": len(timed),
             "pages read a step": sum(misses) // len(timed),
