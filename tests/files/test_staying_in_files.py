@@ -6,6 +6,7 @@ import pickle
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
+import ranks
 import torch
 from table_files import assert_same, build, loss_of, optimizer_for, state_of, train, twin_of
 from torch import nn
@@ -182,8 +183,23 @@ def test_models_that_cannot_have_files_are_refused(tmp_path):
         "convert": nn.Embedding(4, 4),
         "empty": dense_emb.Embedding(0, 4),
         "FBGEMM": dense_emb.compat.DenseTableBatchedEmbeddingBagsCodegen([(4, 4)], use_cpu=True),
+        "dynamic": dense_emb.EmbeddingBags({"t": dense_emb.Table(4, 4, dynamic=True)}),
         "no values": dense_emb.quantize(build()),
     }.items():
         with pytest.raises(ValueError, match=words):
             TableFiles(model, tmp_path / "new", "x")
         assert not (tmp_path / "new").exists()
+
+
+def refuse_distribution(folder):
+    from dense_emb.distributed import distribute_tables
+
+    model = build()
+    with TableFiles(model, folder / "first", "x"), pytest.raises(ValueError, match="one writer"):
+        distribute_tables(model)
+    with pytest.raises(ValueError, match="it is distributed"):
+        TableFiles(distribute_tables(build("cpu")), folder / "second", "x")
+
+
+def test_tables_in_files_are_not_distributed(tmp_path):
+    ranks.run(1, refuse_distribution, tmp_path)

@@ -130,6 +130,31 @@ def test_a_meta_model_serves_from_files_that_it_cannot_change(tmp_path, way):
     assert contents(tmp_path) == before
 
 
+def test_a_table_is_frozen_only_while_it_is_open_for_reading(tmp_path):
+    model = build()
+    model.bags.weights["a/b"].requires_grad_(False)
+    for mode in "x", "r", "r+":
+        with TableFiles(model, tmp_path, mode):
+            assert [p.requires_grad for p in model.bags.parameters()] == [mode != "r", False]
+
+
+def test_sequences_train_through_a_combined_optimizer(tmp_path):
+    tables = {"t": dense_emb.Table(9, 4)}
+    for mode, steps in ("x", 1), ("r+", 2):
+        model = nn.Sequential(dense_emb.EmbeddingSequences(tables, device="meta"), nn.Linear(4, 1))
+        with TableFiles(model, tmp_path, mode) as files:
+            ours, others = dense_emb.split_parameters(model)
+            members = dense_emb.optim.SparseAdam(ours), torch.optim.Adam(others)
+            optimizer = dense_emb.optim.Combined(*members)
+            if mode == "r+":
+                optimizer.load_state_dict(files.load())
+            model[1](model[0](*model[0].pack({"t": [[3, 4]]}))).sum().backward()
+            optimizer.step()
+            files.save(optimizer.state_dict())
+            assert [state["step"] for state in optimizer.state.values()] == [steps] * 3
+            assert files.load()["state"][0]["exp_avg"].any(1).nonzero().tolist() == [[3], [4]]
+
+
 def test_drop_ins_ties_and_selections_share_one_file(tmp_path):
     with torch.device("meta"):
         bags = build().bags

@@ -17,10 +17,14 @@ _FILE_TABLE = "_dense_emb_file"
 
 
 class FileTable(marks.Transient):
-    """Opens the table `name`, and makes its `parameter`."""
+    """Opens the table `name`, and makes the `parameter` that takes the place of `replaced`."""
 
     @torch.inference_mode(False)
-    def __init__(self, folder: Folder, name: str, trains: bool) -> None:
+    def __init__(self, folder: Folder, name: str, replaced: Tensor) -> None:
+        earlier = file_table(replaced)
+        self.trains: bool = replaced.requires_grad
+        if earlier and not earlier.folder.writable:  # which froze it
+            self.trains = earlier.trains
         self.folder, self.name, self.file = folder, name, folder.open(name)
         table = self.file.tensors[name]
         self.parameter: Any = nn.Parameter(table, requires_grad=table.is_floating_point())
@@ -33,7 +37,7 @@ class FileTable(marks.Transient):
             self._lazy.add([self.parameter])
             self.parameter.register_hook(self._check_gradient)
             self.parameter.register_post_accumulate_grad_hook(_keep_lazy)
-        self.parameter.requires_grad_(trains and folder.writable)
+        self.parameter.requires_grad_(self.trains and folder.writable)
 
     def require_in_file(self, parameter: Tensor | None) -> None:
         if not self.file.holds(self.name, parameter):

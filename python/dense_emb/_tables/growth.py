@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
 from dense_emb._core import torch_private
+from dense_emb._files.file_table import file_table
 from dense_emb._lazy.gradient import is_lazy, with_more_rows
 from dense_emb._runtime.memory import prefer_huge_pages
 from dense_emb._tables import row_state
@@ -33,6 +34,11 @@ def prepare(
         optimizers: whose state is to follow. Some of them may not hold `weight`.
     """
     old = weight.detach()  # a lookup in another thread may be about to take hold of this memory
+    if file_table(weight):
+        raise ValueError(
+            f"table {name!r} is in a file, which cannot grow. Make files for a larger model, and "
+            "copy the rows into its table"
+        )
     if why := _why_memory_must_stay(old):
         raise ValueError(
             f"table {name!r} cannot be resized, since {why}, which later updates would miss. To "

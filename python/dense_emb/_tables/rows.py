@@ -133,11 +133,6 @@ class TableRows:
         """Also grows the gradient, the optimizers' state and a dynamic table's vocabulary."""
         if is_dtensor(self.weight):
             raise ValueError(f"table {name!r} is sharded. Resize it before it is sharded")
-        if file_table(self.weight) and rows != len(self.weight):
-            raise ValueError(
-                f"table {name!r} is in a file, which cannot grow. Make files for a larger model, "
-                "and copy the rows into its table"
-            )
         first_new_row = len(self.weight)
         most = table.max_embeddings or MAX_DYNAMIC_ROWS if table.dynamic else MAX_ROWS
         if not first_new_row <= rows <= most:

@@ -62,7 +62,7 @@ class TableFiles:
                 tensor_file.require_space(folder.path, sum([each.table.nbytes for each in found]))
             for each in found:
                 (each.create if new else each.check)(folder.path_of(each.name))
-            tables = [FileTable(folder, each.name, each.table.requires_grad) for each in found]
+            tables = [FileTable(folder, each.name, each.table) for each in found]
             folder.begin(allow_unsaved)
         except BaseException:
             folder.unlock()  # the traceback keeps it alive
@@ -169,7 +169,7 @@ def _find_tables(model: nn.Module) -> list[_Found]:
         for key, options in all_options.items():
             name = f"{prefix}.{key}".removeprefix(".")
             table: Any = registered_tensor(module, key)
-            if why := _why_not(module, table):
+            if why := _why_not(module, table, options):
                 raise ValueError(f"{name!r} cannot be kept in a file: {why}")
             if isinstance(module, NamedTables):
                 std = module._tables[key.removesuffix("_weight")].init_std
@@ -191,9 +191,11 @@ def _find_tables(model: nn.Module) -> list[_Found]:
     return list(found.values())
 
 
-def _why_not(module: nn.Module, table: Tensor | None) -> str | None:
+def _why_not(module: nn.Module, table: Tensor | None, options: Options) -> str | None:
     if not (isinstance(module, NamedTables) or hasattr(module, "padding_idx")):
         return "the drop-ins for TorchRec and FBGEMM have no files. Use dense_emb.EmbeddingBags"
+    if options.get("dynamic"):
+        return "it is dynamic, and its vocabulary would not follow the file. Use hashed=True"
     if table is None:
         return "it is computed from other parameters. Remove its parametrization or pruning"
     if distribution_of(table) or type(table) is not nn.Parameter or table.dim() != 2:
