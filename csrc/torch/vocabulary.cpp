@@ -10,26 +10,33 @@ namespace {
 
 constexpr int64_t kHeaderSlots = sizeof(Vocabulary::Header) / sizeof(Slot);
 
-// Refuses all but a packed, aligned array of `type`, whose shape is `[n, *inner]`.
-void check_array(const Tensor& tensor, const char* name, ScalarType type, const Sizes& inner,
-                 DeviceId device) {
-  require(device_of(tensor) == device, name, " is on device ", name_of(device_of(tensor)),
-          ", but the ids are on ", name_of(device), "; all tensors must be on one device");
-  const Sizes sizes = sizes_of(tensor);
-  if (tensor.layout() != torch::headeronly::Layout::Strided || tensor.scalar_type() != type ||
-      sizes.empty() || Sizes(sizes.begin() + 1, sizes.end()) != inner || !tensor.is_contiguous() ||
-      reinterpret_cast<uintptr_t>(address_of(tensor)) % tensor.element_size() != 0) {
-    throw ValueError(message(name, " is damaged: it is ", name_of(tensor.scalar_type()),
-                             " of shape ", name_of(tensor.sizes()), ", or is not contiguous"));
+// Refuses all but a packed, aligned array of `type`: 1-D, or with so many `columns`.
+char* checked_address(const Tensor& tensor, const char* name, ScalarType type, DeviceId device,
+                      int64_t columns = 0) {
+  if (!(device_of(tensor) == device)) {
+    throw ValueError(message(name, " is on device ", name_of(device_of(tensor)),
+                             ", but the ids are on ", name_of(device),
+                             "; all tensors must be on one device"));
   }
+  const SizesRef sizes = tensor.sizes();
+  const bool fits = tensor.layout() == torch::headeronly::Layout::Strided &&
+                    tensor.scalar_type() == type && tensor.is_contiguous() &&
+                    (columns ? sizes.size() == 2 && sizes[1] == columns : sizes.size() == 1);
+  char* const address = fits ? address_of(tensor) : nullptr;
+  if (!fits || reinterpret_cast<uintptr_t>(address) % tensor.element_size() != 0) {
+    throw ValueError(message(name, " is damaged: it is ", name_of(tensor.scalar_type()),
+                             " of shape ", name_of(sizes), ", or is not contiguous"));
+  }
+  return address;
 }
 
 Vocabulary describe_vocabulary(const Tensor& tensor, DeviceId device, bool writes) {
-  check_array(tensor, "a dynamic table's vocabulary", ScalarType::Long, {2}, device);
+  const char* const name = "a dynamic table's vocabulary";
+  char* data = checked_address(tensor, name, ScalarType::Long, device, 2);
   const int64_t slots = tensor.size(0) - kHeaderSlots;
-  require(0 < slots && slots <= INT32_MAX && slots % Vocabulary::kBucketSlots == 0,
-          "a dynamic table's vocabulary is damaged: it has shape ", name_of(tensor.sizes()));
-  char* const data = writes ? writable_address(tensor) : address_of(tensor);
+  require(0 < slots && slots <= INT32_MAX && slots % Vocabulary::kBucketSlots == 0, name,
+          " is damaged: it has ", slots, " slots");
+  if (writes) data = writable_address(tensor);
   return {reinterpret_cast<Vocabulary::Header*>(data), reinterpret_cast<Slot*>(data) + kHeaderSlots,
           slots};
 }
@@ -89,7 +96,7 @@ Tensors find_ids(const SearchArguments& given, Finding finding, const Tensor* en
 
   const int64_t count = lookup.bags.id_count;
   if (entries) {
-    check_array(*entries, "entries", ScalarType::Long, {}, device);
+    checked_address(*entries, "entries", ScalarType::Long, device);
     require(entries->size(0) == count, "entries must have one element for each id");
   }
   // No user sees the results, so they can come from the CPU's cache.
@@ -126,7 +133,7 @@ void unbox_check(Stack stack) { SearchArguments(stack).check(); }
 void unbox_insert(Stack stack) {
   const auto vocabulary = stack.take<Tensor>(), pairs = stack.take<Tensor>();
   const DeviceId device = device_of(pairs);
-  check_array(pairs, "pairs", ScalarType::Long, {2}, device);
+  checked_address(pairs, "pairs", ScalarType::Long, device, 2);
   require(pairs.size(0) <= kMaxIds, "a call inserts at most 2^31 - 1 ids");
   OperatorContext context(device);
   backend_for(device).insert_ids(
@@ -141,8 +148,8 @@ void unbox_draw(Stack stack) {
   const auto quantiles = stack.take<Tensor>();
   const auto deviation = stack.take<double>();
   const DeviceId device = device_of(ids);
-  check_array(ids, "ids", ScalarType::Long, {}, device);
-  check_array(quantiles, "quantiles", ScalarType::Float, {}, device);
+  checked_address(ids, "ids", ScalarType::Long, device);
+  checked_address(quantiles, "quantiles", ScalarType::Float, device);
   require(quantiles.size(0) == RowDrawing::kQuantiles && 1 <= width && width <= kMaxIds,
           "draw_rows needs 4,096 quantiles, and a width from 1 to 2^31 - 1");
   OperatorContext context(device);

@@ -125,6 +125,23 @@ def test_every_back_end_gives_the_same_state(
     assert_same_bits(stream_of_ids(backend.device), stream_on_one_thread)
 
 
+@pytest.mark.parametrize("misled", [False, True])
+def test_a_large_table_evicts_exactly_the_oldest(small_heap, misled):
+    """A sample of the slots guides the choice. It misleads if it has just the oldest ids."""
+    table = Table(8000, 1, dynamic=True, max_embeddings=8000)
+    bags, model = dense_emb.EmbeddingBags({"t": table}), DictVocabulary(table)
+
+    def admit(ids):
+        bags.admit(batch_of(bags, ids))
+        model.admit(ids)
+        assert rows_by_id(bags) == model.rows
+
+    admit(range(8000))
+    sampled = bags.t_vocabulary.slots[operators.HEADER :: 64, 0].tolist()
+    admit(set(range(8000)) - set(sampled) if misled else range(0, 8000, 3))
+    admit(range(-100, 0))
+
+
 def test_first_values_follow_from_the_seed_and_the_id(backend, small_heap):
     def first_rows(seed, *batches, **options):
         torch.manual_seed(seed)

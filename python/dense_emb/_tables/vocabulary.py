@@ -18,6 +18,7 @@ from dense_emb._ops.vocabulary import (
 from dense_emb._runtime.memory import prefer_huge_pages
 
 _LEAST_WAITING = 4096  # ids, and one more for every eight rows
+_SAMPLED = 64  # one slot in so many
 _LONGEST_RUN = 1024  # of slots in use. In a table that is half empty, its chance is below 1e-70
 
 
@@ -93,14 +94,17 @@ class Vocabulary(nn.Module):
 
     def least_recent(self, count: int, protected: Tensor) -> Tensor:
         """At most `count` rows, in order. None is `protected`, or was marked by the last call."""
-        is_protected = torch.zeros(len(self.ids) + 1, dtype=torch.bool, device=self.ids.device)
-        entries, now = self.slots[HEADER:, 1], self.slots[0, 1] << 32
-        entries = entries[(entries != 0) & (entries < now)]
-        if len(protected):
-            is_protected[protected + 1] = True
-            entries = entries[~is_protected[entries & LOW_WORD]]
-        if len(entries) > count:  # an entry orders by stamp, then by row
-            entries = entries.topk(count, largest=False, sorted=False).values
+        # An entry orders by stamp, then by row. A sample gives a limit that nearly always leaves
+        # enough of them, and so spares ranking all.
+        entries, now = self.slots[HEADER:, 1], self.header().clock << 32
+        sample = entries[::_SAMPLED].sort().values
+        guess = sample[sample != 0][(count + len(protected)) * 5 // (4 * _SAMPLED) + 32 :][:1]
+        for limit in *guess[guess < now].tolist(), now:
+            oldest = entries[(entries < limit).logical_and_(entries.bool())]
+            oldest = oldest[~torch.isin((oldest & LOW_WORD) - 1, protected)]
+            if len(oldest) >= count:
+                break
+        entries = oldest.topk(min(count, len(oldest)), largest=False, sorted=False).values
         return (entries & LOW_WORD).sort().values - 1
 
     def halve_stamps(self) -> None:
@@ -161,7 +165,7 @@ class Vocabulary(nn.Module):
         has_id[1 : shared + 1] = self.has_id()[:shared]
         has_id[torch.cat([freed, rows]) + 1] = False
         kept = self.slots[HEADER:].clone()
-        kept[:, 1] *= has_id[kept[:, 1] & LOW_WORD]
+        kept[:, 1] *= has_id.index_select(0, kept.view(torch.int32)[:, 2])
         has_id = has_id[1 : size + 1].index_fill_(0, rows, True)
 
         free = (~has_id).nonzero().squeeze(1)
@@ -233,7 +237,6 @@ class Vocabulary(nn.Module):
 
 
 def in_turn(commits: Sequence[Any]) -> Commit:
-    @torch.no_grad()
     def commit() -> None:
         for each in commits:
             each()
