@@ -34,19 +34,47 @@ def sharding(library):
     return r"(distribute_tables\(\w+)\)", rf"\1, ['{name}'])"
 
 
+def dynamic(library):
+    line = recipes.admitting_line(library)
+    subclass = f"""class Admitting(transformers.Trainer):
+        def training_step(self, model, inputs, *others):
+            {line}
+            return super().training_step(model, inputs, *others)
+
+    trainer = Admitting("""
+    places = {
+        "lightning": (r"(def training_step.*\n)", rf"\1        {line}\n"),
+        "accelerate": (r"(for inputs in loader:\n)", rf"\1            {line}\n"),
+        "transformers": (r"trainer = transformers.Trainer\(", subclass),
+    }
+    return [(r"Table\(1000, 16,", "Table(2, 16, dynamic=True,"), places[library]]
+
+
+def with_plain_tables(run, state):
+    """A dynamic table becomes a plain one, with each id's present or first values in its row."""
+    if state.keys() == {"bags.user_weight", "bags.items_weight", "head.weight", "head.bias"}:
+        return state
+    model = run.names["Ranker"]()
+    model.load_state_dict(state)
+    batch = model.bags.pack(dict.fromkeys(["user", "items"], torch.arange(1000)))
+    model.bags.admit(batch)
+    user, items = model.bags(*batch).detach().chunk(2, 1)
+    head = {name: tensor for name, tensor in state.items() if name.startswith("head")}
+    return {"bags.user_weight": user, "bags.items_weight": items, **head}
+
+
 def assert_as_a_plain_loop(run, earlier=None, mixed=None):
     """`earlier` is the run whose first epoch this one resumed from."""
     rounds = (earlier.rounds[: len(earlier.rounds) // 2] if earlier else []) + run.rounds
-    twin = run.names["Ranker"]()
-    twin.load_state_dict((earlier or run).first)
+    twin = recipes.recipe(run.library)["Ranker"]()
+    twin.load_state_dict(with_plain_tables(run, (earlier or run).first))
     expected = recipes.plain_loop(twin, rounds, run.library == "transformers", mixed)
     losses = [loss for each in rounds for _, loss in each]
     # In bfloat16, a weight's last bit can move a logit by 2^-8 of itself.
     assert losses == pytest.approx(expected, rel=3e-4 if mixed else 1e-5)
     if not mixed:
-        torch.testing.assert_close(
-            recipes.state_of(run.model), twin.state_dict(), check_dtype=False, rtol=1e-4, atol=1e-5
-        )
+        last = with_plain_tables(run, recipes.state_of(run.model))
+        torch.testing.assert_close(last, twin.state_dict(), check_dtype=False, rtol=1e-4, atol=1e-5)
     for epoch in rounds[: len(rounds) // 2], rounds[len(rounds) // 2 :]:
         assert sorted(recipes.users(epoch)) == list(range(SAMPLES))
 
@@ -54,9 +82,11 @@ def assert_as_a_plain_loop(run, earlier=None, mixed=None):
 def train_and_resume(library, folder):
     attempts = recipes.stay_on_this_machine()
     assert_as_a_plain_loop(Run(library, folder / "mixed"), mixed=torch.bfloat16)
-    assert_as_a_plain_loop(run := Run(library, folder / "whole", IN_FLOAT32))
-    checkpoint = str(min((folder / "whole").iterdir()))
-    assert_as_a_plain_loop(Run(library, folder / "resumed", IN_FLOAT32, checkpoint), run)
+    for kind, changes in ("plain", IN_FLOAT32), ("dynamic", IN_FLOAT32 + dynamic(library)):
+        assert_as_a_plain_loop(run := Run(library, folder / kind, changes))
+        checkpoint = str(min((folder / kind).iterdir()))
+        assert_as_a_plain_loop(Run(library, folder / f"{kind}, resumed", changes, checkpoint), run)
+    assert len(run.model.bags.user_weight) == SAMPLES
     if dist.get_world_size() > 1:
         changes = [*IN_FLOAT32, sharding(library), NO_CHECKPOINTS[library]]
         assert_as_a_plain_loop(run := Run(library, folder / "sharded", changes))

@@ -371,6 +371,26 @@ def test_resize_grows_the_state_of_the_member_that_holds_the_table(kind):
     assert_equal(*results)
 
 
+@pytest.mark.parametrize("kind", [optim.RowwiseAdagrad, torch.optim.Adam])
+def test_admit_grows_and_evicts_in_each_member(kind):
+    results = []
+    for is_combined in True, False:
+        torch.manual_seed(0)
+        table = dense_emb.Table(2, 4, dynamic=True, max_embeddings=8)
+        modules = [dense_emb.EmbeddingBags({"t": table}) for _ in range(2)]
+        members = kind(modules[0].parameters()), optim.SparseAdam(modules[1].parameters())
+        given = [Combined(*members)] * 2 if is_combined else members
+        for first in range(0, 18, 3):
+            for bags, optimizer in zip(modules, given, strict=True):
+                bags.admit(batch := bags.pack({"t": torch.arange(first, first + 4)}), optimizer)
+                bags(*batch).square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        results.append([bags.state_dict() for bags in modules])
+        results[-1] += [member.state_dict()["state"] for member in members]
+    assert_equal(*results)
+
+
 def by_accelerate(optimizer):
     return pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(optimizer)
 

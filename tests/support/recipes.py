@@ -30,6 +30,11 @@ def block(title):
     return re.search(r"^```py\n(.*?)^```", section, flags=re.DOTALL | re.MULTILINE)[1]
 
 
+def admitting_line(library):
+    name = TITLES[library].split()[-1]
+    return re.search(rf"^\| {name} \|.*\| `(.*)` \|$", GUIDE.read_text(), flags=re.MULTILINE)[1]
+
+
 def recipe(library, changes=()):
     """The names that it defines. `changes` are pairs of a pattern and its replacement."""
     code = block("What the recipes share") + block(TITLES[library])
