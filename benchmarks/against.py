@@ -44,9 +44,9 @@ def other_build(options: Namespace) -> Iterator[Callable[[Contest], Burst]]:
         except (EOFError, ConnectionError):
             sys.exit(f"The build in {options.against} failed, with the error above.")
 
-    def burst(turn: int, calls: int) -> float:
+    def burst(turn: int, calls: int, warms_up: bool) -> float:
         time.sleep(PAUSE_SECONDS)
-        seconds = ask((turn, calls))
+        seconds = ask((turn, calls, warms_up))
         time.sleep(PAUSE_SECONDS)
         return seconds
 

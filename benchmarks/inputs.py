@@ -95,6 +95,11 @@ def _make_bags(
     return [draw() for _ in range(count)]
 
 
+def without_ids(bags: Bags) -> Bags:
+    weights = None if bags.sample_weights is None else bags.sample_weights[:0]
+    return Bags(bags.ids[:0], torch.zeros_like(bags.offsets), weights, bags.output_gradient)
+
+
 def join_inputs(batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
     """A batch as one call's `indices`, `offsets` and `per_sample_weights`."""
     lengths = torch.cat([bags.offsets.diff() for bags in batch])

@@ -13,10 +13,12 @@ import torch.distributed as dist
 
 # Gets the batch ready whose turn the number says it is, off the clock. Gives the work to time.
 Step = Callable[[int], Callable[[], Any]]
-# From a first turn and a number of calls, to the seconds for one.
-Burst = Callable[[int, int], float]
+# From a first turn, a number of calls and whether to warm up, to the seconds for one call.
+Burst = Callable[[int, int, bool], float]
 
 BURST_SECONDS = 0.02
+# A longer call does not notice what the contender before it left in the caches.
+LONGEST_WARMED_SECONDS = 0.1
 
 
 def in_turn(work: Callable[..., object], arguments: Sequence[Sequence[Any]] = ((),)) -> Step:
@@ -35,26 +37,28 @@ class Stopwatch:
         """Each one's median time in seconds. The order changes from round to round."""
         turn = 0  # one count for all, so that nobody inherits a batch that another left in a cache
 
-        def take(name: str, calls: int) -> float:
+        def take(name: str, calls: int, warms_up: bool) -> float:
             nonlocal turn
             first, turn = turn, turn + calls + 1
-            return _of_slowest_rank(bursts[name](first, calls))
+            return _of_slowest_rank(bursts[name](first, calls, warms_up))
 
         length = min(BURST_SECONDS, self.budget)
-        calls = {name: max(1, int(length / take(name, 1))) for name in bursts}
+        rough = {name: take(name, 1, True) for name in bursts}
         samples: dict[str, list[float]] = {name: [] for name in bursts}
         order, started, done = random.Random(0), time.perf_counter(), 0
         while done < self.rounds or _of_slowest_rank(time.perf_counter() - started) < self.budget:
             for name in order.sample([*bursts], len(bursts)):
-                samples[name].append(take(name, calls[name]))
+                calls = max(1, int(length / rough[name]))
+                samples[name].append(take(name, calls, rough[name] < LONGEST_WARMED_SECONDS))
             done += 1
         return {name: statistics.median(times) for name, times in samples.items()}
 
     def medians(self, steps: dict[str, Step]) -> dict[str, float]:
         return self.take_turns({name: partial(self.burst, step) for name, step in steps.items()})
 
-    def burst(self, step: Step, first_turn: int, calls: int) -> float:
-        step(first_turn)()  # untimed: pays for what the contender before left behind
+    def burst(self, step: Step, first_turn: int, calls: int, warms_up: bool) -> float:
+        if warms_up:
+            step(first_turn)()  # untimed: pays for what the contender before left behind
         spans = []
         for turn in range(first_turn + 1, first_turn + 1 + calls):
             work = step(turn)

@@ -11,7 +11,7 @@ from ..floor import least_traffic
 from ..harness import Contest, Run
 from ..inputs import Batch, make_weights, split_tables
 from ..reference import TOLERANCE, Expected, expected_results, require_close, worst_error
-from ..skeleton import autograd_alone, together
+from ..skeleton import autograd_alone
 from ..timing import Step, in_turn
 from ..workloads import Workload
 
@@ -54,7 +54,7 @@ def make_step(contender: Contender, calls: list[Call], phase: str) -> Step:
 def _floors(ours: Contender, call: Call, batches: list[Batch], phase: str) -> dict[str, Step]:
     if phase == "forward":
         output = in_turn(torch.zeros_like, [call.output_gradients])
-        return {"floor": together(bare_loop(ours.tables(), batches), output)}
+        return {"bare loop": bare_loop(ours.tables(), batches), "output alone": output}
     return {"autograd alone": autograd_alone(ours, call, torch.empty_like)}
 
 

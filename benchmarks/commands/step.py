@@ -17,7 +17,7 @@ from ..bare_loop import bare_loop
 from ..contenders import Contender, DenseEmb, Fbgemm, FusedFbgemm, TorchLoop, Unsupported
 from ..floor import least_update_traffic
 from ..harness import Contest, Run
-from ..inputs import Batch, make_weights
+from ..inputs import Batch, make_weights, without_ids
 from ..memory import release_caches
 from ..reference import Expected, expected_results, require_close, update_error
 from ..skeleton import EmptyGradient, autograd_alone, together
@@ -138,7 +138,12 @@ def _floors(
     updated = [[state[name] for state in states] for name in states[0] if name != "step"]
     rows = bare_loop(ours.tables(), batches, ours.tables(), *updated)
     around = autograd_alone(ours, ours.prepare(batches[0]), EmptyGradient.like)
-    return {"bare loop": rows, "floor": together(rows, around)}
+    empty = ours.prepare([*map(without_ids, batches[0])])
+    return {
+        "bare loop": rows,
+        "floor": together(rows, around),
+        "empty bags": ours.training([empty], optimizer.step, optimizer.zero_grad),
+    }
 
 
 @torch.no_grad()

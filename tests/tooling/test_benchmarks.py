@@ -179,7 +179,7 @@ def test_the_bare_loop_finds_its_rows_and_leaves_them_as_they_are(command):
     bare_loop.bare_loop(tables, make_batches(workload, CPU, 1), tables)(0)()
     assert all(map(torch.equal, tables, before))
     for arguments in ("step small --optimizers rowwise", "dense small --phases forward"):
-        assert "floor" in milliseconds(command(arguments, "--floor", "--peers")["rows"][0])
+        assert "bare loop" in milliseconds(command(arguments, "--floor", "--peers")["rows"][0])
 
 
 def test_autograd_alone_gives_each_table_a_gradient_and_frees_it():
@@ -228,6 +228,17 @@ def test_getting_a_batch_ready_is_off_the_clock(monkeypatch):
     monkeypatch.setattr(Stopwatch, "_now", lambda self: clock[0])
     steps = {"one": slow_to_get_ready, "two": in_turn(wait, [[2]])}
     assert Stopwatch(CPU, budget=0, rounds=3).medians(steps) == {"one": 1, "two": 2}
+
+
+def test_only_short_calls_are_warmed_up_in_every_round():
+    warmed = {"short": [], "long": []}
+
+    def burst(name, seconds):
+        return lambda turn, calls, warms_up: warmed[name].append(warms_up) or seconds
+
+    bursts = {"short": burst("short", 0.09), "long": burst("long", 0.11)}
+    Stopwatch(CPU, budget=0, rounds=2).take_turns(bursts)
+    assert warmed == {"short": [True, True, True], "long": [True, False, False]}
 
 
 def test_the_brief_report_has_a_column_for_each_workload_and_marks_losses():
