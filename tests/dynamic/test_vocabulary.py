@@ -137,7 +137,7 @@ def test_a_large_table_evicts_exactly_the_oldest(small_heap, misled):
         assert rows_by_id(bags) == model.rows
 
     admit(range(8000))
-    sampled = bags.t_vocabulary.slots[operators.HEADER :: 64, 0].tolist()
+    sampled = bags.t_vocabulary.slots[operators.HEADER :: 63, 0].tolist()
     admit(set(range(8000)) - set(sampled) if misled else range(0, 8000, 3))
     admit(range(-100, 0))
 

@@ -18,7 +18,7 @@ from dense_emb._ops.vocabulary import (
 from dense_emb._runtime.memory import prefer_huge_pages
 
 _LEAST_WAITING = 4096  # ids, and one more for every eight rows
-_SAMPLED = 64  # one slot in so many
+_SAMPLED = 63  # one slot in so many. It is odd, since a bucket's first slots are fuller
 _LONGEST_RUN = 1024  # of slots in use. In a table that is half empty, its chance is below 1e-70
 
 
