@@ -168,6 +168,8 @@ def test_split_in_a_compiled_model():
     for lengths in LENGTHS["mixed"], LENGTHS["a feature without ids"]:
         batch = make_sequence_batch(model.sequences, lengths)
         assert_equal(compiled(*batch), model(*batch))
+    with pytest.raises(NotImplementedError, match="cannot record the nested tensors"):
+        torch.export.export(model, batch[:2])
 
 
 @FORMS

@@ -18,14 +18,15 @@ struct CutSlices {
     if (global_thread(block) >= jobs.count) return;
     const auto number = static_cast<int32_t>(global_thread(block));
     const auto start = [](const SliceJob& job) { return job.slice.first_bag; };
-    SliceJob job = jobs[number];
+    const SliceJob job = jobs[number];
     const uint32_t begin = read_offset(bags, job.slice.first_bag);
     const uint32_t end =
         read_offset(bags, number + 1 < jobs.count ? jobs.get(number + 1, start) : bags.count);
-    job.slice.first_bag = begin;
-    job.slice.bags = end - begin;
-    job.slice.pooled += smaller<uint32_t>(begin, bags.id_count) * job.slice.pooled_stride;
-    store(cut + number, job);
+    Slice slice = job.slice;
+    slice.first_bag = begin;
+    slice.bags = end - begin;
+    slice.pooled += smaller<uint32_t>(begin, bags.id_count) * slice.pooled_stride;
+    store(cut + number, {slice, job.table, job.vector_columns, job.vectors, job.first_block});
   }
 };
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dense_emb._core.arguments import flatten_batch_sizes, require_tensor
 from dense_emb._core.layout import UNPOOLED, first_bags
+from dense_emb._core.torch_private import is_exporting
 from dense_emb._data.packing import Batch
 from dense_emb._modules.float_tables import FloatTables
 from dense_emb._modules.named_tables import NamedTables
@@ -25,6 +26,11 @@ class NamedSequences(NamedTables):
         Args:
             output: a row for each id of `batch`: the module's output, or anything made from it.
         """
+        if is_exporting():
+            raise NotImplementedError(
+                "torch.export cannot record the nested tensors that split makes. Index the output "
+                "by the batch's offsets instead, as docs/sequences.md shows"
+            )
         if not isinstance(batch, tuple | list):
             raise TypeError(f"batch is a {type(batch).__name__}, but must be what pack returned")
         indices, offsets, _, batch_sizes = Batch(*batch)
