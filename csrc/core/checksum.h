@@ -11,12 +11,20 @@ namespace dense_emb {
 
 constexpr int kChecksumPieceBytes = 16;
 
-// `place` counts a row's pieces from 0. `first` and `second` are the piece's little-endian halves.
-constexpr uint64_t checksum_term(uint64_t place, uint64_t first, uint64_t second) {
-  constexpr uint64_t kFirstKey = 0x9e3779b97f4a7c15, kSecondKey = 0xb7e151628aed2a6b;
-  const __uint128_t product =
-      __uint128_t{first ^ (place + 1) * kFirstKey} * (second ^ (place + 1) * kSecondKey);
-  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+struct ChecksumKeys {
+  uint64_t first;
+  uint64_t second;
+};
+
+// `place` counts a row's pieces from 0.
+constexpr ChecksumKeys checksum_keys(uint64_t place) {
+  return {(place + 1) * 0x9e3779b97f4a7c15, (place + 1) * 0xb7e151628aed2a6b};
+}
+
+// `first` and `second` are the piece's little-endian halves.
+constexpr uint64_t checksum_term(ChecksumKeys keys, uint64_t first, uint64_t second) {
+  const uint64_t a = first ^ keys.first, b = second ^ keys.second;
+  return a * b ^ static_cast<uint64_t>(__uint128_t{a} * b >> 64);
 }
 
 struct RowChecksums {

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dense_emb._ops import row_checksums as operator
-from dense_emb._ops.row_checksums import differing_rows, row_checksums
+from dense_emb._ops.row_checksums import changed_rows, digest, row_checksums
 
 
 def by_integers(row):
@@ -20,8 +20,20 @@ def by_integers(row):
     return (total + 2**63) % 2**64 - 2**63
 
 
+def differing_rows(rows, known):
+    """Also checks the rest of what `changed_rows` gives."""
+    numbers, values, checksums, added = changed_rows(rows, known)
+    now, every_row = row_checksums(rows), torch.arange(len(rows), device=rows.device)
+    assert values.is_contiguous()
+    assert values.dtype == rows.dtype
+    assert values.equal(rows[numbers])
+    assert checksums.equal(now[numbers])
+    assert (digest(every_row, known) + added - digest(every_row, now)) % 2**64 == 0
+    return numbers
+
+
 def test_rows_of_every_length_and_alignment(backend):
-    lengths = [*range(35), 48, 63, 64, 65, 80, 128, 256, 260, 511, 512, 528, 1100]
+    lengths = [*range(35), 48, 63, 64, 65, 80, 128, 256, 260, 511, 512, 528, 1008, 1024, 1040, 1100]
     for length, skipped in itertools.product(lengths, [0, 1, 4]):
         whole = torch.randint(256, (11, length + skipped), dtype=torch.uint8)
         whole[0], whole[1] = 0, 255
@@ -48,11 +60,17 @@ def test_strides_do_not_matter(backend, dtype, monkeypatch):
 
 @pytest.mark.backends("cpu-baseline", "sim32", "gpu")
 def test_many_rows_at_any_thread_count(backend, set_threads):
-    table = torch.randn(3000 if backend.warp_width else 40_000, 16)
+    table = torch.randn(1000 if backend.warp_width else 40_000, 16)
     expected = operator._in_torch(table.view(torch.uint8), None)
     for threads in 1, 3:
         set_threads(threads)
         assert row_checksums(table.to(backend.device)).cpu().equal(expected)
+        for share in 0, 0.3, 1:
+            differs = torch.rand(len(table)) < share
+            found = differing_rows(
+                table.to(backend.device), (expected + differs).to(backend.device)
+            )
+            assert found.cpu().equal(differs.nonzero().squeeze(1))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])

@@ -23,7 +23,7 @@ struct ChecksumRows {
         words[byte / 4 + i] |= uint32_t{part.words[i]} << byte % 4 * 8;
       }
     }
-    return checksum_term(place, uint64_t{words[1]} << 32 | words[0],
+    return checksum_term(checksum_keys(place), uint64_t{words[1]} << 32 | words[0],
                          uint64_t{words[3]} << 32 | words[2]);
   }
 
