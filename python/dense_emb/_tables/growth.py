@@ -45,12 +45,13 @@ def prepare(
             "give it memory of its own, first set weight.data = weight.data.clone()"
         )
     accumulator = _Accumulator(weight)
-    table = _resized(old, rows, 0 if std is None else None)
-    new_rows = table[len(old) :] if std is None else table[len(old) :].normal_(std=std)
+    with torch.inference_mode(weight.is_inference()):  # `data` cannot turn one kind into the other
+        table = _resized(old, rows, 0 if std is None else None)
+        new_rows = table[len(old) :] if std is None else table[len(old) :].normal_(std=std)
+        other_dtype = old.new_empty(0, 0, dtype=torch.complex64)
     old_gradient = weight.grad  # held, since torch's setter is unsafe in threads if it frees it
     gradient = None if old_gradient is None or rows < len(old) else _resized(old_gradient, rows, 0)
     states = _resized_states(weight, rows, new_rows, optimizers)
-    other_dtype = old.new_empty(0, 0, dtype=torch.complex64)
 
     @torch.inference_mode(False)
     @torch.no_grad()
