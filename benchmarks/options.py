@@ -117,6 +117,11 @@ COMMANDS = {
     "quantized": Command(
         "the forward over quantized tables", f"{COMPARED} bits", {"standard": sets.large}
     ),
+    "changes": Command(
+        "Changes.take, beside one read of the tables",
+        "quick scale seconds json device tables",
+        {"standard": sets.large},
+    ),
     "overhead": Command(
         "the stages of a tiny step", f"{TIMED} against tables {SHAPE}", {"standard": sets.tiny}
     ),

@@ -19,6 +19,8 @@ from dense_emb._runtime.errors import check_errors
 from dense_emb._runtime.memory import empty_cache
 from dense_emb._tables.table import Table
 from dense_emb._transforms import rewrites as _rewrites  # noqa: F401 - for ONNX and AOTInductor
+from dense_emb._transforms.changes.apply import apply_changes
+from dense_emb._transforms.changes.publish import Changes
 from dense_emb._transforms.convert import convert
 from dense_emb._transforms.quantize import quantize
 from dense_emb._transforms.split_parameters import split_parameters
@@ -33,12 +35,14 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Batch",
+    "Changes",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBags",
     "EmbeddingSequences",
     "Table",
     "TableFiles",
+    "apply_changes",
     "check_errors",
     "convert",
     "embedding",

@@ -88,3 +88,11 @@ def test_sharded_steps_agree_with_torchrecs_and_are_timed(capfd):
     output = capfd.readouterr().out
     assert "2 ranks on gloo" in output
     assert output.count("| small ") == output.count("| torchrec ms |") == 2
+
+
+def test_changes_are_timed_only_if_they_are_right(monkeypatch, capsys):
+    main(["changes", "--quick", "small"])
+    assert "| small " in capsys.readouterr().out
+    monkeypatch.setattr(dense_emb, "apply_changes", lambda *_: 0)
+    with pytest.raises(SystemExit, match="Wrong result"):
+        main(["changes", "--quick", "small"])

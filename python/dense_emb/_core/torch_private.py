@@ -140,6 +140,24 @@ def tensor_dicts(module: Any) -> list[dict[str, Tensor | None]]:
     return [module._parameters, module._buffers]
 
 
+def submodules_of(module: Any) -> list[tuple[str, Any]]:
+    """Unlike `named_children`, it lists a module under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def name_of_wrapped(module: Any) -> str | None:
+    """For a wrapper that only changes how a module runs, the attribute that holds the module."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return "module"
+    names = "_orig_mod", "_checkpoint_wrapped_module"  # of `torch.compile`, and of checkpointing
+    return next((name for name in names if name in module._modules), None)
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that decides for itself what its operators do."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def replace_tensor(module: Any, name: str, tensor: Tensor) -> None:
     """Replaces a parameter or buffer, past the module's `__setattr__`."""
     (module._parameters if name in module._parameters else module._buffers)[name] = tensor

@@ -26,15 +26,21 @@ def row_bytes(width: int, bits: int) -> int:
 
 
 def quantize_table(
-    table: Tensor, bits: int, name: str, prepare: Callable[[Tensor], None] | None = None
+    table: Tensor,
+    bits: int,
+    name: str,
+    prepare: Callable[[Tensor], None] | None = None,
+    row_numbers: Tensor | None = None,
 ) -> nn.Parameter:
     """From float `[rows, width]` to uint8 `[rows, bytes]`, on the same device.
 
     Args:
         name: for error messages.
         prepare: may change a copy of some rows, before they are quantized.
+        row_numbers: for error messages, if these are only some of a table's rows.
     """
     rows, width = table.shape
+    numbers = range(rows) if row_numbers is None else row_numbers
     empty = torch.empty([rows, row_bytes(width, bits)], dtype=torch.uint8, device=table.device)
     stored = nn.Parameter(empty, requires_grad=False)
     if table.is_meta:
@@ -46,7 +52,7 @@ def quantize_table(
         values = piece.to(sum_dtype(table.dtype), copy=True, memory_format=torch.contiguous_format)
         if prepare is not None:
             prepare(values)
-        factors = _choose_factors(values, bits, name, first)
+        factors = _choose_factors(values, bits, name, numbers[first : first + step])
         scale, bias = factors.to(values.dtype).split(1, dim=1)
         values.sub_(bias).div_(scale.where(scale > 0, 1)).round_().clamp_(0, 2**bits - 1)
         parts = [_pack(values.to(torch.uint8), bits), factors.view(torch.uint8)]
@@ -54,7 +60,7 @@ def quantize_table(
     return stored
 
 
-def _choose_factors(values: Tensor, bits: int, name: str, first_row: int) -> Tensor:
+def _choose_factors(values: Tensor, bits: int, name: str, numbers: range | Tensor) -> Tensor:
     """`[rows, 2]`. They are rounded outwards, so that the codes span every value of the row."""
     dtype, steps = FACTOR_DTYPES[bits], 2**bits - 1
     low, high = values.amin(1), values.amax(1)  # NaN, if the row has one
@@ -63,7 +69,7 @@ def _choose_factors(values: Tensor, bits: int, name: str, first_row: int) -> Ten
     fits = (scale.float() * steps + bias.float()).isfinite()
     if not fits.all():
         row = int(fits.int().argmin())
-        where = f"row {first_row + row} of table {name!r}"
+        where = f"row {int(numbers[row])} of table {name!r}"
         if not values[row].isfinite().all():
             raise ValueError(f"{where} holds NaN or infinity, so it cannot be quantized")
         raise ValueError(
