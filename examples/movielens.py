@@ -120,9 +120,12 @@ def train(model: Ranker, log: ClickLog, requests: list[Request]) -> Iterator[flo
 
 @torch.no_grad()
 def area_under_curve(model: Ranker, batches: list[Batch]) -> float:
-    """The chance that a liked movie scores above one that was not. A tie counts half."""
     scores = torch.cat([model(batch) for batch in batches])
-    liked = torch.cat([batch.labels for batch in batches]).bool()
+    return auc_of(scores, torch.cat([batch.labels for batch in batches]).bool())
+
+
+def auc_of(scores: Tensor, liked: Tensor) -> float:
+    """The chance that a liked movie scores above one that was not. A tie counts half."""
     others = scores[~liked].sort().values
     below, up_to = (torch.searchsorted(others, scores[liked], right=r) for r in (False, True))
     return int((below + up_to).sum()) / (2 * len(below) * len(others))
