@@ -47,7 +47,7 @@ def dynamic(library):
         "accelerate": (r"(for inputs in loader:\n)", rf"\1            {line}\n"),
         "transformers": (r"trainer = transformers.Trainer\(", subclass),
     }
-    return [(r"Table\(1000, 16,", "Table(2, 16, dynamic=True,"), places[library]]
+    return [(r"Table\(1000, 16,", "Table(128, 16, dynamic=True,"), places[library]]
 
 
 def with_plain_tables(run, state):
@@ -56,8 +56,9 @@ def with_plain_tables(run, state):
         return state
     model = run.names["Ranker"]()
     model.load_state_dict(state)
+    in_use = run.names["collate"](model.bags.pack, recipes.samples())["batch"]
+    model.bags.admit(in_use, optim.SGD(model.parameters()))
     batch = model.bags.pack(dict.fromkeys(["user", "items"], torch.arange(1000)))
-    model.bags.admit(batch)
     user, items = model.bags(*batch).detach().chunk(2, 1)
     head = {name: tensor for name, tensor in state.items() if name.startswith("head")}
     return {"bags.user_weight": user, "bags.items_weight": items, **head}
