@@ -1,6 +1,7 @@
 """Which id gets which row, against Python dicts, and the same bits on every back end."""
 
 import random
+from statistics import NormalDist
 
 import pytest
 import torch
@@ -156,6 +157,32 @@ def test_first_values_follow_from_the_seed_and_the_id(backend, small_heap):
     assert_same_bits(first_rows(0, [3, 5], [1, 2], [4], [-9, 5], max_embeddings=2), rows)
     assert_same_bits(first_rows(0, [5, -9], dtype=torch.bfloat16), rows.bfloat16())
     assert (first_rows(1, [5, -9]) != rows).all()
+
+
+def test_the_stored_layout_and_the_hashes_stay_as_they_are(backend):
+    """Saved vocabularies depend on every bit of them. Here they are in Python's integers."""
+
+    def mixed(bits):
+        bits %= 2**64
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+        return bits ^ bits >> 31
+
+    bags = dynamic_bags(8, 2, device=backend.device)
+    bags.admit(batch_of(bags, EDGE_IDS))
+    seed, slots = bags.t_vocabulary.seed, [[0, 0]] * 16
+    for row, id in enumerate(sorted(EDGE_IDS)):
+        place = (mixed(id ^ seed) * (seed | 1) % 2**64 >> 32) * 4 >> 32 << 2
+        while slots[place][1]:
+            place = (place + 1) % 16
+        slots[place] = [id, 1 << 32 | row + 1]
+        choices = mixed(mixed(mixed(id ^ ~seed) + seed) + 0x9E3779B97F4A7C15)
+        normal = [
+            NormalDist().inv_cdf(((choices >> n) % 4096 + 0.5) / 4096) for n in range(0, 64, 16)
+        ]
+        expected = [sum(normal[:2]) / 2**0.5, sum(normal[2:]) / 2**0.5]
+        assert bags.t_weight[row].tolist() == pytest.approx(expected, abs=1e-3)
+    assert bags.t_vocabulary.slots.tolist() == [[seed, 1], [8, 0], [0, 0], [0, 0], *slots]
 
 
 def test_first_values_are_normal_and_independent():
