@@ -233,3 +233,19 @@ def test_an_exported_program_takes_raw_ids():
     program = torch.export.export(sequences, example[:2], dynamic_shapes=([ANY], [ANY]))
     batch = sequences.pack({"p": [[0, 1]], "r": [["new", "d"]], "again": [["a", "a", "b"]]})
     assert_equal(program.module()(*batch[:2]), sequences(*batch))
+
+
+@pytest.mark.parametrize("copy_of", [copy.deepcopy, dense_emb.quantize])
+def test_a_served_copy_follows_the_changes(copy_of):
+    sequences = dynamic_and_plain()
+    optimizer, changes = optim.SGD(sequences.parameters(), lr=1), dense_emb.Changes(sequences)
+    served, version = copy_of(sequences), changes.version
+    for ids in ["a"], ["b", "a", "c", "d", "e"]:  # which makes the table grow
+        batch = sequences.pack({"p": [[1]], "r": [ids], "again": [["a"]]})
+        sequences.admit(batch, optimizer)
+        sequences(*batch).sin().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        version = dense_emb.apply_changes(served, changes.take(), version)
+        assert served(*batch).any(1).all()
+        assert_equal(served(*batch), copy_of(sequences)(*batch))

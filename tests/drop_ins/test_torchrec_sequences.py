@@ -155,3 +155,21 @@ def test_a_collection_with_a_changed_table_keeps_calling_its_tables():
     assert type(theirs) is EmbeddingCollection
     assert type(theirs.embeddings["tags"]) is dense_emb.Embedding
     assert dense_emb.quantize(theirs).embeddings["tags"].bits == 8
+
+
+def test_a_quantized_copy_follows_the_changes():
+    _, ours = make()
+    changes, batch = dense_emb.Changes(ours), features()
+    served, version = dense_emb.quantize(ours), changes.version
+    loss_of(ours(batch)).backward()
+    dense_emb.optim.SGD(ours.parameters(), 1).step()
+    dense_emb.apply_changes(served, changes.take(), version)
+    assert_same(served(batch), dense_emb.quantize(ours)(batch))
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchrecs_tools_say_that_they_pass_it_by():
+    from torchrec.inference.modules import quantize_embeddings
+
+    with pytest.warns(UserWarning, match="left dense_emb's EmbeddingCollection in floating point"):
+        quantize_embeddings(FromTensors(make()[1]), torch.qint8, inplace=False)
