@@ -164,7 +164,7 @@ class Padded(nn.Module):
 def test_split_in_a_compiled_model():
     torch.compiler.reset()
     model = Padded(make_sequences())
-    compiled = torch.compile(model, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
     for lengths in LENGTHS["mixed"], LENGTHS["a feature without ids"]:
         batch = make_sequence_batch(model.sequences, lengths)
         assert_equal(compiled(*batch), model(*batch))

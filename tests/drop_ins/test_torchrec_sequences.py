@@ -168,7 +168,7 @@ def test_a_quantized_copy_follows_the_changes():
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-def test_torchrecs_tools_say_that_they_pass_it_by():
+def test_torchrecs_quantizer_says_that_it_passes_it_over():
     from torchrec.inference.modules import quantize_embeddings
 
     with pytest.warns(UserWarning, match="left dense_emb's EmbeddingCollection in floating point"):

@@ -12,7 +12,7 @@ from next_movie_data import Rating, read_histories
 
 def test_it_beats_the_most_popular_movies():
     pytest.importorskip("lightning")
-    output = run_example("next_movie.py", "--epochs", "3")
+    output = run_example("next_movie.py", "--epochs", "2")
     (attention,), (popular,) = figures("attention", output), figures("most popular", output)
     assert attention >= 2 * popular > 0
 
