@@ -28,7 +28,7 @@ def read_ratings(folder: Path) -> list[Rating]:
 
 def generate_ratings() -> list[Rating]:
     """Users join one after another, and each stays for a while."""
-    log = generate_log(user_count=100, movie_count=1000)
+    log = generate_log(user_count=40, movie_count=1000)
     timed = [
         (5 * user + place, user, click)
         for user, clicks in enumerate(log.clicks)

@@ -4,6 +4,7 @@ import copy
 import io
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -133,13 +134,13 @@ def test_a_flat_parameter_is_published_by_rows():
     assert taken["weights[2]:values"].shape == (1, 7)
 
 
-def test_torchrecs_collection():
-    pytest.importorskip("torchrec")
+def test_torchrecs_collections():
+    torchrec = pytest.importorskip("torchrec")
     from keyed_batches import configs
 
-    from dense_emb.torchrec import EmbeddingBagCollection
-
-    model = EmbeddingBagCollection(configs())
+    tables = [torchrec.EmbeddingConfig(9, 4, "seen", feature_names=["seen"])]
+    peers = torchrec.EmbeddingBagCollection(configs()), torchrec.EmbeddingCollection(tables)
+    model = dense_emb.convert(nn.ModuleList(peers), embeddings=True)
     copies = Copies(model)
     for weight in model.parameters():
         weight.data[1] += 1
@@ -260,6 +261,22 @@ def test_what_was_taken_is_the_callers_own():
     assert copies.publish().keys() == {"header"}
 
 
+def test_under_autocast():
+    copies = Copies(model := Model())
+    train(model)
+    with torch.autocast("cpu"):
+        copies.publish()
+
+
+def test_a_backward_notices_that_its_copy_has_changed():
+    copies = Copies(model := Model(), FLOAT)
+    loss = copies.served["float"](torch.arange(4)).sum()
+    train(model)
+    apply_changes(copies.served["float"], copies.changes.take(), copies.version)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_take_that_fails_loses_nothing(monkeypatch):
     def out_of_memory(_):
         raise MemoryError
@@ -283,6 +300,12 @@ def test_the_documented_server_never_shows_half_an_update(kind):
     changes, done = Changes(bags), threading.Event()
     server = names["Server"](COPIERS[kind](bags), changes.version)
     batch = bags.pack({name: [0, 63] for name in bags.weights})
+
+    def look_up_again(module, inputs, first):
+        time.sleep(0.03)  # in which an update that did not wait would land
+        return torch.cat([first, module.forward(*inputs)])
+
+    server.model.register_forward_hook(look_up_again)
 
     updates = []
     for step in range(1, 9):

@@ -15,9 +15,9 @@ def test_a_run_that_stops_and_resumes_ends_with_the_same_bits(tmp_path):
     output = run_example("streaming.py", *whole)
     dynamic, hashed = figures("AUC", output)
     assert min(dynamic, hashed) > 0.65
-    assert "Stopped after period 7" in run_example("streaming.py", *parts, "--stop-after", "7")
+    assert "Stopped after period 4" in run_example("streaming.py", *parts, "--stop-after", "4")
     resumed = run_example("streaming.py", *parts)
-    assert "period 7:" not in resumed
+    assert "period 4:" not in resumed
     assert "Final version" in resumed
     assert output.endswith(resumed)
 

@@ -76,7 +76,9 @@ def _choose_factors(values: Tensor, bits: int, name: str, numbers: range | Tenso
             f"{where} runs from {float(low[row]):g} to {float(high[row]):g}, which the {dtype} "
             f"scale and bias of {bits} bits cannot hold"
         )
-    return torch.stack([scale, bias], dim=1)
+    factors = scale.new_empty(len(scale), 2)  # under autocast, `stack` refuses float16
+    factors[:, 0], factors[:, 1] = scale, bias
+    return factors
 
 
 def _round_toward(values: Tensor, dtype: torch.dtype, limit: float) -> Tensor:

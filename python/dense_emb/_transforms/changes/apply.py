@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from dense_emb._core.arguments import as_int
 from dense_emb._files.file_table import file_table
@@ -139,7 +140,9 @@ def _prepare_tensor(name: str, held: Held, message: Message, is_borrowed: bool) 
             f"the copy shares {name} with a published model, whose training these changes would "
             "undo. Make the copy without share=True"
         )
-    yield lambda: [target.index_copy_(0, rows, values) for target, rows, values in targets()]
+    if writes:
+        yield lambda: [target.index_copy_(0, rows, values) for target, rows, values in targets()]
+        yield partial(increment_version, tensor)  # which a write to its bits does not do
 
 
 def _prepare_rows(
