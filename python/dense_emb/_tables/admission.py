@@ -109,7 +109,8 @@ class _Admission:
             ids, waiting = vocabulary.count(ids, counts, table.min_count)
         seed, _, used = vocabulary.header()
         size, rows = len(weight), vocabulary.free_rows[used : used + len(ids)].long()
-        evicted, commits, states = rows[:0], [], []
+        commits: list[Commit] = []
+        evicted, states = rows[:0], []
         if len(rows) < len(ids):
             size = self._size_for(used + len(ids))
             added = torch.arange(len(weight), min(size, used + len(ids)), device=rows.device)

@@ -81,7 +81,7 @@ def fitted_state(rule: Rule, names: Sequence[str], parameter: Tensor, given: Sta
             raise ValueError(
                 f"the state {name!r} has shape {list(tensor.shape)}, but a parameter of "
                 f"shape {list(parameter.shape)} needs {list(shape)}. When you resize a table, "
-                "pass the optimizer to resize"
+                "pass the optimizer to resize. With a dynamic table, load the model first"
             )
         if _placing(tensor) != _placing(parameter):
             raise ValueError(
