@@ -46,8 +46,7 @@ def publish(options: Namespace, rows: list[Row], notes: dict[str, set[str]]) -> 
 
     print(machine)
     if options.brief:
-        for table in brief_tables(tables):
-            print(f"\n{table}")
+        print("", "\n\n".join(brief_tables(tables)), sep="\n")
     else:
         for title, table in tables.items():
             print(f"\n### {title}\n\n{full_table(table)}\n")

@@ -47,9 +47,8 @@ def autograd_alone(ours: Contender, call: Call, gradient_like: Callable[[Tensor]
     def forward(output: Tensor) -> list[Tensor]:
         return [_Lookup.apply(gradient_like, output, *ours.parameters)]
 
-    return training(
-        forward, [(*call.output_gradients, call.output_gradients)], lambda _: ours.zero_grad()
-    )
+    samples = [(call.output_gradients[0], call.output_gradients)]
+    return training(forward, samples, lambda _: ours.zero_grad())
 
 
 def together(*steps: Step) -> Step:
