@@ -12,6 +12,7 @@ from dynamic import train as train_on
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -132,7 +133,17 @@ def meet_trouble():
         distribute_tables(dynamic_bags(), ["t_weight"])
     with pytest.raises(ValueError, match="dynamic, so it cannot be sharded"):
         parallelize_module(dynamic_bags(), init_device_mesh("cpu", (2,)), EmbeddingBagsParallel({}))
-    for unexchanged in Model(), copy.deepcopy(distribute_tables(Model())):
+    with pytest.raises(ValueError, match="min_count=3"):
+        distribute_tables(dynamic_bags(min_count=2 + rank))
+    sharded = dynamic_bags()
+    sharded.admit(batch := batch_of(sharded, [rank]))
+    fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)))
+    for call in lambda: sharded.admit(batch), lambda: sharded(*batch):
+        with pytest.raises(ValueError, match="dynamic, so it cannot be sharded"):
+            call()
+    frozen = Model()
+    frozen.bags.requires_grad_(False)
+    for unexchanged in Model(), frozen, copy.deepcopy(distribute_tables(Model())):
         unexchanged.bags.admit(batch := unexchanged.bags.pack(samples(1, rank)))
         with pytest.raises(RuntimeError, match="distribute_tables"):
             DistributedDataParallel(unexchanged)(batch)

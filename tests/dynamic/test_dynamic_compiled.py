@@ -67,6 +67,7 @@ def test_a_compiled_model_survives_any_number_of_doublings(compiler):
 
 def test_a_compiled_model_keeps_the_rules_of_admit():
     bags = dynamic_bags(2, max_embeddings=2)
+    optimizer = optim.SGD(bags.parameters(), lr=0.1)  # for a lazy gradient
     compiled = torch.compile(bags, backend="aot_eager", fullgraph=True)
     loss = compiled(*batch_of(bags, [1])).sum()
     with pytest.raises(RuntimeError, match="never given to admit"):
@@ -83,9 +84,17 @@ def test_a_compiled_model_keeps_the_rules_of_admit():
     admit(batch_of(bags, [3]))
     assert rows_by_id(bags) == {1: 0, 3: 1}
     loss.backward()
-    bags.zero_grad()
+    optimizer.zero_grad()
     admit(batch_of(bags, [4, 5]))
     assert rows_by_id(bags).keys() == {4, 5}
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        losses = [compiled(*batch_of(bags, [4])).sum() for _ in range(2)]
+    losses[0].backward()
+    optimizer.zero_grad()
+    admit(batch_of(bags, [6, 7]))
+    with pytest.raises(RuntimeError, match="before its first forward"):
+        losses[1].backward()
 
 
 @pytest.mark.parametrize("bits", [None, 8, 4])
@@ -124,9 +133,9 @@ def test_a_table_of_fixed_size_keeps_its_memory():
     """As a CUDA graph needs it."""
     bags = dynamic_bags(4, max_embeddings=4, min_count=2)
     addresses = [tensor.data_ptr() for tensor in bags.state_dict().values()]
-    for first in range(0, 20_000, 5000):
-        bags.admit(batch_of(bags, [first, first + 1, first + 2, *range(first, first + 5000)]))
-    assert rows_by_id(bags).keys() >= {15_000, 15_001, 15_002}
+    for first in range(0, 80_000, 20_000):
+        bags.admit(batch_of(bags, [first, first + 1, first + 2, *range(first, first + 20_000)]))
+    assert rows_by_id(bags).keys() >= {60_000, 60_001, 60_002}
     assert [tensor.data_ptr() for tensor in bags.state_dict().values()] == addresses
 
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -111,6 +112,77 @@ def test_an_id_with_a_gradient_to_come_is_not_evicted(kind, forward):
     assert rows_by_id(bags).keys() == {6, 7, 8}
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_is_recomputed_on_the_same_rows_or_raises(reentrant):
+    bags, scale = dynamic_bags(8, min_count=2), torch.ones((), requires_grad=True)
+
+    def forward(ids):
+        return checkpoint(lambda s: s * look_up(bags, ids), scale, use_reentrant=reentrant)
+
+    bags.admit(batch_of(bags, [1, 1, 2]))
+    unharmed, harmed = forward([1, 9]), forward([1, 2])
+    bags.admit(batch_of(bags, [2, 3, 3]))
+    (unharmed + forward([2, 3])).backward()
+    assert bags.t_weight.grad[:, 0].tolist() == [1, 1, 1, 0, 0, 0, 0, 0]
+    with pytest.raises(RuntimeError, match="before its first forward"):
+        harmed.backward()
+
+    def with_admit(s):
+        bags.admit(batch_of(bags, [4]))
+        return s * look_up(bags, [1])
+
+    with pytest.raises(RuntimeError, match="count the ids twice"):
+        checkpoint(with_admit, scale, use_reentrant=reentrant).backward()
+
+
+def test_trainable_sample_weights_say_when_to_admit():
+    bags, weights = dynamic_bags(), torch.ones(1, requires_grad=True)
+    bags.admit(batch := batch_of(bags, [1]))
+    output = bags(*batch[:2], weights)
+    output.sum().backward(retain_graph=True)
+    torch.testing.assert_close(weights.grad[0], bags.t_weight[0].sum())
+    bags.admit(batch_of(bags, [2]))
+    with pytest.raises(RuntimeError, match="before its first forward"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_every_optimizer_of_a_table_follows_it(in_backward):
+    """A fused one would write past its state."""
+    bags = dynamic_bags(2, max_embeddings=4)
+    other, given = torch.optim.Adam(bags.parameters(), fused=True), optim.Adagrad(bags.parameters())
+    train(bags, other, [1, 2])
+    if in_backward:
+        bags.t_weight.register_post_accumulate_grad_hook(lambda _: other.step())
+    bags.admit(batch_of(bags, [3, 4]), None if in_backward else given)
+    assert state_by_row(bags, other)["exp_avg"].any(1).tolist() == [True, True, False, False]
+    bags.admit(batch_of(bags, [5]), None if in_backward else given)
+    assert state_by_row(bags, other)["exp_avg"].any(1).tolist() == [False, True, False, False]
+
+
+def test_a_row_that_a_load_has_freed_needs_the_optimizer():
+    bags = dynamic_bags(4)
+    optimizer, earlier = optim.Adagrad(bags.parameters()), copy.deepcopy(bags.state_dict())
+    train(bags, optimizer, [1])
+    bags.load_state_dict(earlier)
+    with pytest.raises(ValueError, match="stale"):
+        bags.admit(batch_of(bags, [2]))
+
+
+def test_threads_may_admit_at_once():
+    bags = dynamic_bags(4096, 1)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda ids: bags.admit(bags.pack({"t": ids})), torch.arange(4000).split(20)))
+    assert sorted(rows_by_id(bags)) == sorted(rows_by_id(bags).values()) == list(range(4000))
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_to_empty_leaves_an_empty_vocabulary(device):
+    bags = dynamic_bags(device=device).to_empty(device="cpu")
+    bags.admit(batch_of(bags, [7, 8]))
+    assert rows_by_id(bags) == {7: 0, 8: 1}
+
+
 def test_a_batch_that_does_not_fit_changes_no_table(backend):
     tables = {
         "a": Table(1, 2, dynamic=True, min_count=2),
@@ -179,7 +251,7 @@ def test_admit_refuses_to_leave_an_optimizer_stale(max_embeddings):
     gc.collect()
     bags.admit(batch_of(bags, [1, 3]))
     assert 3 in rows_by_id(bags)
-    optimizer = torch.optim.Adam(bags.parameters())
+    optimizer = torch.optim.Adam(bags.parameters(), fused=True)
     train(bags, optimizer, [1])
     with pytest.raises(ValueError, match="state of its Adam stale"):
         bags.admit(batch_of(bags, [4, 5] if max_embeddings else [4, 5, 6]))
@@ -333,6 +405,8 @@ def test_a_state_dict_of_another_kind_of_table_is_refused():
         dense_emb.EmbeddingBags({"t": Table(4, 3)}).load_state_dict(
             saved.state_dict(), strict=False
         )
+    with pytest.raises(RuntimeError, match="keeps its size"):
+        dynamic_bags(8, max_embeddings=8).load_state_dict(saved.state_dict())
     with pytest.raises(RuntimeError, match="4 rows, but max_embeddings is 3"):
         dynamic_bags(2, max_embeddings=3).load_state_dict(saved.state_dict())
 

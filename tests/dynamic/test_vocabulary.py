@@ -104,7 +104,7 @@ def test_random_programs_agree_with_dicts(backend, small_heap, seed):
 
 
 def stream_of_ids(device):
-    """Enough ids for several tasks and blocks, long probes, growth, eviction and fading counts."""
+    """Enough ids for several tasks and blocks, long probes, growth and eviction."""
     torch.manual_seed(1)
     bags = dynamic_bags(64, 5, device=device, min_count=2, max_embeddings=3000)
     for step in range(4):
@@ -226,7 +226,7 @@ def test_counts_are_exact_while_few_wait_however_many_have_passed(small_heap):
     bags = dynamic_bags(4, 1, min_count=3, max_embeddings=2000)
     waiting = range(-499, 0)
     bags.admit(batch_of(bags, waiting))
-    for step in range(20):  # each leaves a used slot among the counts
+    for step in range(70):  # each leaves a used slot among the counts
         passing = list(range(500 * step, 500 * step + 500))
         bags.admit(batch_of(bags, passing))
         bags.admit(batch_of(bags, passing * 2))
@@ -236,11 +236,22 @@ def test_counts_are_exact_while_few_wait_however_many_have_passed(small_heap):
         assert {id in rows_by_id(bags) for id in waiting[::20]} == {has_row}
 
 
+@pytest.mark.parametrize("min_count", [2, 3])
+def test_ids_that_come_round_slowly_still_get_in(small_heap, min_count):
+    """They are three times as many as can wait."""
+    bags = dynamic_bags(1024, 1, min_count=min_count)
+    for epoch in range(1, 9):
+        for ids in torch.arange(100_000).split(10_000):
+            bags.admit(bags.pack({"t": ids}))
+        assert epoch >= min_count or len(bags.vocabulary("t")[0]) == 0
+    assert len(bags.vocabulary("t")[0]) > 20_000
+
+
 @pytest.mark.parametrize("rows", [1000, 100_000])
 def test_memory_is_48_bytes_a_row_and_a_constant(rows):
     bags = dynamic_bags(rows, 1, min_count=2)
     bags.admit(bags.pack({"t": torch.arange(50_000)}))
-    assert sum(buffer.nbytes for buffer in bags.buffers()) <= 48 * rows + 2**17 + 256
+    assert sum(buffer.nbytes for buffer in bags.buffers()) <= 48 * rows + 2**20 + 256
     assert len(bags.vocabulary("t")[0]) == 0
 
 

@@ -57,7 +57,7 @@ def test_saved_programs_can_still_call_every_operator():
     never_stored += "::batch_checksums", "::require_equal_checksums", "::require_close_gradients"
     never_stored += (
         "::row_checksums",
-        "::require_admitted",
+        "::require_",
         "::find_rows_to_train",
         "::find_entries",
     )

@@ -17,8 +17,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from dense_emb._autograd.raw_ids import ADMIT_FIRST
 from dense_emb._core.dtypes import sum_dtype
-from dense_emb._core.layout import MAX, NO_PADDING
+from dense_emb._core.layout import MAX, NO_PADDING, NO_ROW
 from dense_emb._core.options import LookupOptions
 from dense_emb._core.torch_private import (
     arguments_of,
@@ -60,7 +61,15 @@ def _pool_backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> Grad
     if gradient.is_sparse:
         gradient = _to_dense(gradient)
     options, needs_weights = ctx.options, needs[4:]
-    indices, offsets, sample_weights, max_indices, *weights = ctx.saved_tensors
+    try:
+        indices, offsets, sample_weights, max_indices, *weights = ctx.saved_tensors
+    except RuntimeError as error:
+        if needs[3] and NO_ROW in options.layout.feature_padding and "inplace" in str(error):
+            raise RuntimeError(
+                "trainable sample weights need a dynamic table as the forward read it, but it has "
+                f"changed. {ADMIT_FIRST}"
+            ) from error
+        raise
     copies = needs[3] and gradient.stride(-1) != 1 and gradient.stride(0) and any(needs_weights)
     if options.gradient_padding != NO_PADDING:  # never with sample weights
         options = options.for_table_gradient

@@ -367,6 +367,21 @@ def running_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """Of the node whose backward is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_managed_by_fsdp(module: Any) -> bool:
+    return "_is_fsdp_managed_module" in vars(module)
+
+
 def will_accumulate(accumulator: Any) -> bool | None:
     """Whether the running backward adds to this leaf's `.grad`. None under `autograd.grad`."""
     try:

@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dense_emb._autograd.distribution import Distribution, distribution_of
-from dense_emb._autograd.raw_ids import RequireAdmitted, find_rows_to_train, hold_until_backward
+from dense_emb._autograd.distribution import DISTRIBUTION, Distribution, distribution_of
+from dense_emb._autograd.raw_ids import (
+    RequireAdmitted,
+    find_rows_to_train,
+    hold_until_backward,
+    refuse_data_parallel,
+)
 from dense_emb._core import torch_private
 from dense_emb._core.arguments import as_flag, flatten_batch_sizes, require_tensor
 from dense_emb._modules.registry import TO_TORCH, LeftAlone
@@ -60,15 +65,23 @@ class RawIds:
         search = self.search(module, indices, offsets, batch_sizes)
         weights = torch_private.parameters_of(module, module._weight_names)
         trains = torch.is_grad_enabled() and not is_exporting
+        is_distributed = self._distribution(module) is not None
         if not (trains and any([weights[place].requires_grad for place in self.places])):
+            if (
+                not (is_distributed or torch.compiler.is_compiling())
+                and weights[0].is_floating_point()
+            ):
+                refuse_data_parallel()  # which would replace the vocabulary with rank 0's
             return module._pool(
                 Inputs(find_rows(search), offsets, sample_weights), weights, batch_sizes
             )
 
-        rows = find_rows_to_train(search, self._distribution(module) is not None)
+        if not is_distributed:
+            self._refuse_fsdp(module)
+        rows = find_rows_to_train(search, is_distributed)
         output = module._pool(Inputs(rows, offsets, sample_weights), weights, batch_sizes)
         if self.may_evict:
-            hold_until_backward(rows, output)
+            output = hold_until_backward(rows, output)
         for number, vocabulary in enumerate(torch_private.children_of(module, self.keys)):
             if not vocabulary.was_admitted and weights[self.places[number]].requires_grad:
                 output = RequireAdmitted.apply(output, vocabulary.slots, self.names[number])
@@ -77,6 +90,7 @@ class RawIds:
     def admit(self, module: Any, batch: Any, optimizer: Any) -> None:
         distribution = self._distribution(module)
         if distribution is None:
+            self._refuse_fsdp(module)
             search = self._search_of(module, batch, optimizer)
         else:
             search = distribution.join_batches(lambda: self._search_of(module, batch, optimizer))
@@ -88,13 +102,25 @@ class RawIds:
     def _distribution(self, module: Any) -> Distribution | None:
         """A selection that the model does not hold has none itself."""
         weight = torch_private.registered_tensor(module, module._weight_names[self.places[0]])
-        return distribution_of(module) or distribution_of(weight)
+        return distribution_of(module if DISTRIBUTION in vars(module) else weight)
+
+    def _refuse_fsdp(self, module: Any) -> None:
+        if torch_private.is_managed_by_fsdp(module):
+            raise ValueError(
+                f"table {self.names[0]!r} is dynamic, so it cannot be sharded. {REPLICATE}, and "
+                "give FSDP the model's other modules"
+            )
 
     def _search_of(self, module: Any, batch: Any, optimizer: Any) -> Search:
         if not (isinstance(batch, tuple | list) and 2 <= len(batch) <= 4):
             raise TypeError(f"batch is a {type(batch).__name__}, but must be what pack returns")
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer is a {type(optimizer).__name__}, but must be an Optimizer")
+        if torch_private.running_backward() != -1:
+            raise RuntimeError(
+                "admit was called in a backward, as by activation checkpointing, and would count "
+                "the ids twice. Call it before the checkpointed code"
+            )
         search = self.search(module, batch[0], batch[1], batch[3] if len(batch) == 4 else None)
         if search.indices.is_meta or search.vocabularies[0].is_meta:
             raise ValueError("admit needs ids and tables with values, not on the meta device")

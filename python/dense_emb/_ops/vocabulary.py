@@ -133,7 +133,7 @@ def _shifted(bits: Tensor, by: int) -> Tensor:
     return bits >> by & 2 ** (64 - by) - 1
 
 
-def _mixed(bits: Tensor) -> Tensor:
+def mixed(bits: Tensor) -> Tensor:
     bits = (bits ^ _shifted(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
     bits = (bits ^ _shifted(bits, 27)) * _signed(0x94D049BB133111EB)
     return bits ^ _shifted(bits, 31)
@@ -142,7 +142,7 @@ def _mixed(bits: Tensor) -> Tensor:
 def _probe(vocabulary: Tensor, ids: Tensor) -> Tensor:
     """The place in `vocabulary` of each id's slot, or else of the empty one that it meets first."""
     seed, count = vocabulary[0, 0], len(vocabulary) - HEADER
-    hashes = _shifted(_mixed(ids.long() ^ seed) * (seed | 1), 32)
+    hashes = _shifted(mixed(ids.long() ^ seed) * (seed | 1), 32)
     places = HEADER + (hashes * (count // BUCKET) >> 32) * BUCKET
     searching = torch.arange(len(ids), device=ids.device)
     for _ in range(count):
@@ -234,8 +234,8 @@ def _insert_ids(vocabulary: Tensor, pairs: Tensor) -> None:
 
 @_operator("draw_rows")
 def _draw_rows(ids: Tensor, width: int, seed: int, quantiles: Tensor, std: float) -> Tensor:
-    keys, columns = _mixed(_mixed(ids ^ ~seed) + seed), torch.arange(width, device=ids.device)
-    choices = _mixed(keys[:, None] + (columns // 2 + 1) * _signed(0x9E3779B97F4A7C15))
+    keys, columns = mixed(mixed(ids ^ ~seed) + seed), torch.arange(width, device=ids.device)
+    choices = mixed(keys[:, None] + (columns // 2 + 1) * _signed(0x9E3779B97F4A7C15))
     choices >>= columns % 2 * 32
     return (quantiles[choices % _QUANTILES] + quantiles[(choices >> 16) % _QUANTILES]) * std
 

@@ -1,6 +1,7 @@
 """`admit`: gives new ids their rows. All is checked and allocated before anything is written."""
 
 import gc
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from dense_emb._autograd import raw_ids
 from dense_emb._autograd.distribution import Distribution
-from dense_emb._autograd.raw_ids import rows_awaiting_backward
-from dense_emb._core.torch_private import uncoalesced_parts, version_of
+from dense_emb._core.torch_private import uncoalesced_parts
 from dense_emb._lazy.gradient import is_lazy
 from dense_emb._lazy.marks import Transient
 from dense_emb._lazy.sparse_rows import sum_rows
@@ -22,6 +23,7 @@ from dense_emb._tables.table import MAX_DYNAMIC_ROWS, Table
 from dense_emb._tables.vocabulary import Vocabulary, in_turn
 
 _AHEAD = 16  # an eviction also frees one row in so many, since it costs a pass over the table
+_LOCK = threading.Lock()  # two calls at once would give out the same rows
 _OWNER = "_dense_emb_vocabulary"
 
 
@@ -37,7 +39,18 @@ class _Owner(Transient):
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = weakref.ref(vocabulary)
-        self.stateless_version = -1  # at which no optimizer had state for it
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # that hold it
+        self.searched_for: object = None
+
+    def search(self, weight: Tensor, key: object) -> None:
+        """It goes through all objects, so it is not repeated for the same key."""
+        if key != self.searched_for:
+            self.optimizers, self.searched_for = weakref.WeakSet(row_state.holders_of(weight)), key
+
+    def states(self, weight: Tensor) -> list[tuple[Optimizer, Any]]:
+        """The optimizers that have state for its rows, each with the group that it is in."""
+        groups = [(o, row_state.groups_by_parameter(o).get(weight)) for o in self.optimizers]
+        return [(o, group) for o, group in groups if group and row_state.entries(o, weight)]
 
 
 def admit(
@@ -47,21 +60,22 @@ def admit(
     distribution: Distribution | None,
 ) -> None:
     """A batch of known ids takes one operator, and never asks for the tables."""
-    entries, has_new_ids, has_late_clock = mark_ids(search)
-    if not (has_new_ids or has_late_clock):
-        return
-    with torch.inference_mode(False), torch.no_grad():
-        try:
-            tables = describe_tables()
-            prepare = partial(_prepare_all, tables, search, entries, optimizer, distribution)
-            commit = prepare() if distribution is None else distribution.on_all_or_none(prepare)
-        except BaseException:
-            unmark_ids(search, entries)
-            raise
-        commit()
-        for vocabulary in [table.vocabulary for table in tables] if has_late_clock else ():
-            if vocabulary.header().clock >= LATE_CLOCK:
-                vocabulary.halve_stamps()
+    with _LOCK:
+        entries, has_new_ids, has_late_clock = mark_ids(search)
+        if not (has_new_ids or has_late_clock):
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                tables = describe_tables()
+                prepare = partial(_prepare_all, tables, search, entries, optimizer, distribution)
+                commit = prepare() if distribution is None else distribution.on_all_or_none(prepare)
+            except BaseException:
+                unmark_ids(search, entries)
+                raise
+            commit()
+            for vocabulary in [table.vocabulary for table in tables] if has_late_clock else ():
+                if vocabulary.header().clock >= LATE_CLOCK:
+                    vocabulary.halve_stamps()
 
 
 def _prepare_all(
@@ -109,31 +123,29 @@ class _Admission:
             ids, waiting = vocabulary.count(ids, counts, table.min_count)
         seed, _, used = vocabulary.header()
         size, rows = len(weight), vocabulary.free_rows[used : used + len(ids)].long()
-        commits: list[Commit] = []
-        evicted, states = rows[:0], []
+        evicted = rows[:0]
         if len(rows) < len(ids):
             size = self._size_for(used + len(ids))
             added = torch.arange(len(weight), min(size, used + len(ids)), device=rows.device)
             if size < used + len(ids):
                 evicted = self._evict(used + len(ids) - size, size // _AHEAD)
             rows = torch.cat([rows, added, evicted])
-            states = self._every_state(grows=size > len(weight))
-            if size > len(weight):
-                optimizers = [optimizer for optimizer, _ in states]
-                commits.append(growth.prepare(self.name, weight, size, None, optimizers))
-        elif self.optimizer is not None:
-            states = [(self.optimizer, self.group)]
         rows, freed = rows[: len(ids)], rows[len(ids) :]
+        commits = [vocabulary.prepare(size, rows, ids, freed, waiting)]
+        if len(ids) == 0:
+            return commits[0]
+
         values = draw_rows(ids, weight.shape[1], seed, table.init_std).to(weight.dtype)
-        commits += [partial(weight.index_copy_, 0, rows, values)] if len(ids) else []
+        states = self._states(rows, values, grows=size > len(weight), evicts=len(evicted) > 0)
+        commits.insert(0, partial(weight.index_copy_, 0, rows, values))
+        if size > len(weight):
+            commits.insert(0, growth.prepare(self.name, weight, size, None, [o for o, _ in states]))
         for optimizer, group in states:
             commits.append(partial(row_state.reset, optimizer, group, weight, rows, values))
             if len(freed):  # a later call may give them out without the optimizer
                 commits.append(partial(row_state.reset, optimizer, group, weight, freed, 0))
-        commits.append(vocabulary.prepare(size, rows, ids, freed, waiting))
-        if self.owner.stateless_version == version_of(weight):
-            commits.append(self._note_stateless)  # our own writes train nothing
-        return in_turn(commits)
+        gone = vocabulary.ids[evicted] if len(evicted) else evicted
+        return in_turn([*commits, partial(raw_ids.note_change, vocabulary.slots, ids, gone)])
 
     def _size_for(self, needed: int) -> int:
         size, most = len(self.weight), self.table.max_embeddings
@@ -147,7 +159,7 @@ class _Admission:
         return max(min(size, most or MAX_DYNAMIC_ROWS), len(self.weight))
 
     def _evict(self, needed: int, ahead: int) -> Tensor:
-        awaiting = rows_awaiting_backward(self.vocabulary.slots)
+        awaiting = raw_ids.rows_awaiting_backward(self.vocabulary.slots)
         protected = torch.cat([_rows_with_gradient(self.weight), *awaiting])
         if self.distribution is not None:
             protected = self.distribution.gather(protected, "choosing the ids to evict")
@@ -157,37 +169,44 @@ class _Admission:
             raise RuntimeError(
                 f"table {self.name!r} has max_embeddings={self.table.max_embeddings}, which is "
                 f"{needed - len(rows)} too few for the ids of this batch and those whose gradient "
-                "is still to be applied. Raise max_embeddings, use smaller batches, or call admit "
-                "after the step and zero_grad"
+                "is still to be applied: in the table's .grad, or in an output that has had no "
+                "backward. Raise max_embeddings, use smaller batches, clear .grad before admit, "
+                "and evaluate under no_grad"
             )
         return rows
 
-    def _every_state(self, grows: bool) -> list[tuple[Optimizer, Any]]:
-        """The optimizers and groups whose state must follow a growth or an eviction."""
-        weight = self.weight
-        if self.optimizer is not None:
-            growth.check_optimizer(weight, self.optimizer)
-            is_plain = type(self.optimizer).__module__.startswith(("torch.optim.", "dense_emb."))
-            if is_plain or weight in self.optimizer.state:
-                return [(self.optimizer, self.group)]
-            return row_state.holders_of(weight)  # a wrapper may hide the one that has the state
-        # The search takes long. A table that has not changed since the last has no state to reset.
-        may_be_stale = grows or self.owner.stateless_version != version_of(weight)
-        if may_be_stale and row_state.holders_of(weight):
-            gc.collect()
-            if holders := [
-                type(optimizer).__name__ for optimizer, _ in row_state.holders_of(weight)
-            ]:
-                raise ValueError(
-                    f"table {self.name!r} must grow or evict ids, which would leave the state of "
-                    f"its {holders[0]} stale. Call admit(batch, optimizer) with that optimizer, or "
-                    "with a dense_emb.optim.Combined of several"
-                )
-        self._note_stateless()
-        return []
+    def _states(self, rows: Tensor, values: Tensor, grows: bool, evicts: bool) -> list[Any]:
+        """The optimizers and groups whose state must follow. Others may hold the table too."""
+        weight, owner, given = self.weight, self.owner, self.optimizer
+        if given is not None and not (grows or evicts):
+            return [(given, self.group)]
+        if grows:
+            owner.search(weight, object())
+        elif evicts or owner.searched_for is None:
+            # One that was made since the last search has no state to reset until it has trained.
+            owner.search(weight, raw_ids.training_lookups if given is None else id(given))
+        if given is not None:
+            growth.check_optimizer(weight, given)
+            return owner.states(weight)
+        if self.distribution is None and growth.has_hooks(weight):  # it steps in the backward
+            return owner.states(weight)
 
-    def _note_stateless(self) -> None:
-        self.owner.stateless_version = version_of(self.weight)
+        def stale() -> list[str]:
+            return [
+                type(optimizer).__name__
+                for optimizer, group in owner.states(weight)
+                if grows or evicts or not row_state.is_fresh(optimizer, group, weight, rows, values)
+            ]
+
+        if stale():
+            gc.collect()
+            if names := stale():
+                raise ValueError(
+                    f"new ids in table {self.name!r} would leave the state of its {names[0]} "
+                    "stale. Call admit(batch, optimizer) with that optimizer, or with a "
+                    "dense_emb.optim.Combined that has it"
+                )
+        return []
 
 
 def _owner_of(table: DynamicTable) -> _Owner:

@@ -103,12 +103,13 @@ def check_optimizer(weight: Tensor, optimizer: Optimizer) -> None:
 
 
 @torch.inference_mode(False)
+def has_hooks(weight: Tensor) -> bool:
+    return _Accumulator(weight).has_hooks
+
+
 def optimizers_to_grow(weight: Tensor, given: Optimizer | None) -> list[Optimizer]:
-    hooked = _Accumulator(weight).has_hooks
-    if given is not None and weight in given.state and not hooked:
-        return [given]
-    found = row_state.live_optimizers()
-    if given is not None or hooked:  # a wrapper or a hook steps one that the caller cannot name
+    found = row_state.holders_of(weight)
+    if given is not None or has_hooks(weight):  # the caller may be unable to name them all
         return found if given is None else [given, *found]
     # A forgotten optimizer raises at its next step, but a fused one would write past its state.
     return [o for o in found if any(group.get("fused") for group in o.param_groups)]
@@ -220,5 +221,6 @@ def _retire_data_parallel(weight: Tensor) -> None:
 def _refuse_data_parallel(*_: Any, **__: Any) -> NoReturn:
     raise RuntimeError(
         "a dense_emb table was resized after this DistributedDataParallel was made, so its "
-        "replicas would drift apart. Wrap the model again: DistributedDataParallel(wrapper.module)"
+        "replicas would drift apart. Wrap the model again: "
+        "DistributedDataParallel(wrapper.module). A dynamic table also needs distribute_tables"
     )

@@ -51,6 +51,9 @@ def prepare_sizes(module: nn.Module, tables: Mapping[str, Table], sizes: dict[st
     for name, size in sizes.items():
         if size > (most := tables[name].max_embeddings or size):
             raise _mismatch(f"{name}_weight", f"it has {size} rows, but max_embeddings is {most}")
+        if size < most == tables[name].num_embeddings == tables[name].max_embeddings:
+            why = f"it has {size} rows, but a table whose num_embeddings is its max_embeddings"
+            raise _mismatch(f"{name}_weight", f"{why} keeps its size. Lower num_embeddings")
         weight, vocabulary = (
             getattr(module, f"{name}_weight"),
             getattr(module, f"{name}_vocabulary"),

@@ -37,10 +37,10 @@ def groups_by_parameter(optimizer: Optimizer | None) -> dict[Tensor, Group]:
     return {parameter: group for group in groups for parameter in group["params"]}
 
 
-def holders_of(weight: Tensor) -> list[tuple[Optimizer, Group]]:
-    """Every optimizer that has state for its rows, with the group that it is in."""
-    groups = [(o, groups_by_parameter(o).get(weight)) for o in live_optimizers()]
-    return [(o, group) for o, group in groups if group is not None and entries(o, weight)]
+def holders_of(weight: Tensor) -> list[Optimizer]:
+    return [
+        optimizer for optimizer in live_optimizers() if weight in groups_by_parameter(optimizer)
+    ]
 
 
 def entries(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
@@ -60,6 +60,16 @@ def first_value(name: str, group: Group, new_rows: Tensor | float) -> Tensor | f
     if name == "ax":  # ASGD's average of the parameter
         return new_rows
     return 0
+
+
+def is_fresh(
+    optimizer: Optimizer, group: Group, weight: Tensor, rows: Tensor, values: Tensor
+) -> bool:
+    """Whether `reset` would change nothing."""
+    return all(
+        (state.index_select(0, rows).to_dense() == first_value(name, group, values)).all()
+        for name, state in entries(optimizer, weight).items()
+    )
 
 
 def reset(

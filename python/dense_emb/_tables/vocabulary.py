@@ -13,11 +13,12 @@ from dense_emb._ops.vocabulary import (
     LOW_WORD,
     Commit,
     find_entries,
+    mixed,
     prepare_insertion,
 )
 from dense_emb._runtime.memory import prefer_huge_pages
 
-_LEAST_WAITING = 4096  # ids, and one more for every eight rows
+_LEAST_WAITING = 32768  # ids, and one more for every eight rows
 _SAMPLED = 63  # one slot in so many. It is odd, since a bucket's first slots are fuller
 _LONGEST_RUN = 1024  # of slots in use. In a table that is half empty, its chance is below 1e-70
 
@@ -36,7 +37,7 @@ class Vocabulary(nn.Module):
         ids: each row's id, or 0 if it is free. 8 bytes a row.
         free_rows: from place `used` on, the free rows in the order of their use. 4 bytes a row.
         waiting: with a `min_count`, a hash table from ids without a row to their counts. A count of
-            0 stays until the table is rebuilt. 4 bytes a row, and 128 KiB.
+            0 stays until the table is rebuilt. 4 bytes a row, and 1 MiB.
     """
 
     slots: Tensor
@@ -133,7 +134,7 @@ class Vocabulary(nn.Module):
 
     @torch.inference_mode(False)
     def prepare_empty(self, size: int) -> Commit:
-        """To have `size` rows and no ids. Nothing is read, since `to_empty` leaves any bits."""
+        """To have `size` rows and no ids. It reads nothing, so it also works on the meta device."""
         empty = Vocabulary(size, self.waiting is not None, self.slots.device)
         empty._clear(seed=0)
         return in_turn([_replacing(getattr(self, n), new) for n, new in empty.named_buffers()])
@@ -180,7 +181,7 @@ class Vocabulary(nn.Module):
         )
 
     def _prepare_counts(self, size: int, pairs: Tensor) -> Commit:
-        """When too many ids wait, the half that was seen last stays."""
+        """When too many ids wait, half of them lose their counts."""
         assert self.waiting is not None
         shape, is_known = (
             _forms(size, True)["waiting"][0],
@@ -196,11 +197,24 @@ class Vocabulary(nn.Module):
         prepare_insertion(updated, pairs[is_known])()
         pairs = torch.cat([updated[HEADER:], pairs[~is_known]])
         pairs = pairs[pairs[:, 1] & LOW_WORD > 1]
-        pairs = pairs[pairs[:, 1].sort(descending=True, stable=True).indices[: room // 2]]
+        # An id's chance to stay falls with its age, and rises steeply with its count. If only the
+        # youngest stayed, ids that come round slowly would never get in.
+        stamps, counts = pairs[:, 1] >> 32, (pairs[:, 1] & LOW_WORD) - 1
+        luck = mixed(mixed(pairs[:, 0] ^ self.slots[0, 0]) + stamps) & 2**24 - 1
+        costs = (self.slots[0, 1] - stamps + 1) * luck // counts.clamp(max=64) ** 4
+        pairs = pairs[costs.argsort(stable=True)[: room // 2]]
         return _replacing(self.waiting, _filled(self.waiting, shape, [pairs], len(pairs)))
 
     def _hash_tables(self) -> list[Tensor]:
         return [self.slots] if self.waiting is None else [self.slots, self.waiting]
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        old = self.slots
+        super()._apply(fn, recurse)
+        has_new_memory = self.slots is not old and not self.slots.is_meta
+        if has_new_memory and (old.is_meta or _header_of(old) != self.header()):
+            self.reset_parameters()  # `to_empty` leaves any bits
+        return self
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict(*arguments, **options)

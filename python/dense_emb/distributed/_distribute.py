@@ -16,6 +16,7 @@ from dense_emb._autograd.distribution import (
 )
 from dense_emb._core import torch_private
 from dense_emb._files.file_table import file_table
+from dense_emb._modules.named_tables import NamedTables
 from dense_emb._tables.rows import is_dtensor
 from dense_emb._tables.vocabulary import Vocabulary
 from dense_emb._transforms.copying import require_module
@@ -64,6 +65,9 @@ def distribute_tables(
         report_failure(mesh)
         raise
     facts = [[n, t in sharded, str(t.dtype), t.is_meta, *t.shape] for t, n in names.items()]
+    for path, module in modules_of_tables(model):
+        for name in module._vocabularies() if isinstance(module, NamedTables) else ():
+            facts.append([path, name, repr(module._tables[name])])
     answers = exchange([Message([next(_calls), facts])] * mesh.size(), mesh, _STARTING)
     for rank, ((_, theirs), _) in enumerate(answers):
         if theirs != facts:
