@@ -122,11 +122,8 @@ class _HoldRows(torch.autograd.Function):
 def _require_rows_kept(rows: Tensor) -> Tensor:
     """Gives 1. As a factor of the gradient, no compiler drops it."""
     node = torch_private.running_node_number()
-    if (
-        rows.untyped_storage() not in _awaiting_backward
-        and node is not None
-        and _last_eviction > node
-    ):
+    is_copy = rows.untyped_storage() not in _awaiting_backward
+    if is_copy and node is not None and _last_eviction > node:
         raise RuntimeError(
             "admit has evicted ids since this compiled forward, whose rows a hook on saved tensors "
             f"hid from it. {ADMIT_FIRST}"
@@ -162,11 +159,8 @@ class RequireAdmitted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return (
-            gradient * torch.ops.dense_emb.require_admitted(*ctx.saved_tensors, ctx.table),
-            None,
-            None,
-        )
+        one = torch.ops.dense_emb.require_admitted(*ctx.saved_tensors, ctx.table)
+        return gradient * one, None, None
 
 
 def _require_admitted(clock: Tensor, table: str) -> Tensor:

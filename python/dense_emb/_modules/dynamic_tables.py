@@ -67,14 +67,11 @@ class RawIds:
         trains = torch.is_grad_enabled() and not is_exporting
         is_distributed = self._distribution(module) is not None
         if not (trains and any([weights[place].requires_grad for place in self.places])):
-            if (
-                not (is_distributed or torch.compiler.is_compiling())
-                and weights[0].is_floating_point()
-            ):
+            is_local = not (is_distributed or torch.compiler.is_compiling())
+            if is_local and weights[0].is_floating_point():
                 refuse_data_parallel()  # which would replace the vocabulary with rank 0's
-            return module._pool(
-                Inputs(find_rows(search), offsets, sample_weights), weights, batch_sizes
-            )
+            inputs = Inputs(find_rows(search), offsets, sample_weights)
+            return module._pool(inputs, weights, batch_sizes)
 
         if not is_distributed:
             self._refuse_fsdp(module)
