@@ -10,7 +10,7 @@ from lookups import assert_equal
 
 from dense_emb import EmbeddingBags, Table
 
-GUIDE = Path(__file__).parents[2] / "docs" / "data.md"
+GUIDE = Path(__file__).parents[2] / "docs" / "reference.md"
 
 
 def rows_of(ids, rows, padding_idx=None):

@@ -294,7 +294,7 @@ def test_a_take_that_fails_loses_nothing(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["float", "8 bits"])
 def test_the_documented_server_never_shows_half_an_update(kind):
-    page, names = CHECKOUT / "docs/serving.md", {"torch": torch, "dense_emb": dense_emb}
+    page, names = CHECKOUT / "docs/publishing.md", {"torch": torch, "dense_emb": dense_emb}
     exec(re.search(r"```python\n(import threading\n.*?)```", page.read_text(), re.DOTALL)[1], names)
     bags = dense_emb.EmbeddingBags({f"t{n}": Table(64, 8, init_std=0) for n in range(10)})
     changes, done = Changes(bags), threading.Event()

@@ -1,4 +1,4 @@
-"""A safetensors file whose tensors are used where they lie. docs/large-tables.md has the format."""
+"""A safetensors file whose tensors are used where they lie. docs/reference.md has the format."""
 
 import ctypes
 import errno
