@@ -157,6 +157,15 @@ def test_a_collection_with_a_changed_table_keeps_calling_its_tables():
     assert dense_emb.quantize(theirs).embeddings["tags"].bits == 8
 
 
+def test_a_collection_with_a_table_of_another_width_keeps_calling_its_tables():
+    theirs, _ = make()
+    theirs.embeddings["tags"] = torch.nn.Embedding(theirs.embeddings["tags"].num_embeddings, 3)
+    expected = theirs(batch := features())
+    with pytest.warns(UserWarning, match="table 'tags' has embedding_dim=3"):
+        dense_emb.convert(theirs, embeddings=True)
+    assert_same(theirs(batch), expected)
+
+
 def test_a_quantized_copy_follows_the_changes():
     _, ours = make()
     changes, batch = dense_emb.Changes(ours), features()

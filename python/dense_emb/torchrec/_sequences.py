@@ -146,7 +146,7 @@ def _convert(module: Any) -> Change:
                 f"table {name!r} has hooks or a forward of its own, which one lookup in all tables "
                 "would not call"
             )
-        for option, default in _DEFAULTS.items():
+        for option, default in (_DEFAULTS | {"embedding_dim": module.embedding_dim()}).items():
             if getattr(table, option) != default:
                 raise LeftAlone(
                     f"table {name!r} has {option}={getattr(table, option)!r}, which one lookup in "
