@@ -7,7 +7,16 @@ import shutil
 import pytest
 import torch
 from processes import run_script
-from table_files import WITH_OPTIMIZERS, build, contents, make_saved, optimizer_for, state_of, train
+from table_files import (
+    WITH_OPTIMIZERS,
+    assert_same,
+    build,
+    contents,
+    make_saved,
+    optimizer_for,
+    state_of,
+    train,
+)
 
 import dense_emb
 from dense_emb import TableFiles
@@ -250,3 +259,87 @@ def test_a_kill_in_a_step_leaves_each_element_as_before_or_after_it(tmp_path):
         steps = dense_emb.optim.SGD(table.parameters()).state[table.weight]["step"]
         assert steps in (-before, -after)
         assert files.load()["state"][0]["step"] == 0
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_load_does_not_pass_changed_tables_off_as_the_saved_ones(tmp_path, change):
+    make_saved(tmp_path)
+    os.utime(tmp_path / TABLE, (0, 0))
+    model = build()
+    with TableFiles(model, tmp_path, "r+") as files:
+        CHANGES[change](model, optimizer := optimizer_for(model))
+        with pytest.raises(RuntimeError, match=r"changed since it was saved.*copy_to"):
+            files.load()
+        files.save(state_of(model, optimizer))
+        assert files.load()["model"]["bags.items_weight"].equal(model.bags.items_weight)
+
+
+def test_a_save_or_load_that_lacks_its_file_or_folder_says_so(tmp_path):
+    model = build()
+    with TableFiles(model, tmp_path, "x") as files:
+        with pytest.raises(FileNotFoundError, match="tables need no load"):
+            files.load()
+        with pytest.raises(FileExistsError, match="each copy needs a new folder"):
+            files.save("first", copy_to=tmp_path)
+        optimizer = optimizer_for(model)
+        (tmp_path / STATE).unlink()
+        with pytest.raises(FileNotFoundError, match=STATE):
+            files.save(state_of(model, optimizer))
+        assert files.load() == "first"
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_writer_frees_the_folder_when_its_last_table_is_dropped(tmp_path, saves):
+    model = build()
+    files = TableFiles(model, tmp_path, "x")
+    train(model, optimizer_for(model))
+    if saves:
+        files.save({})
+    del files
+    assert_refused(tmp_path, BlockingIOError, "another TableFiles", modes=["r"])
+    rows = model.bags.items_weight.detach()
+    expected = rows.clone()
+    del model
+    with TableFiles(model := build(), tmp_path, allow_unsaved=not saves):
+        rows.zero_()
+        assert model.bags.items_weight.equal(expected)
+    assert (tmp_path / "unsaved").exists() != saves
+
+
+def test_an_optimizer_in_memory_takes_a_copy_of_the_files_state(tmp_path):
+    twin, before = make_saved(tmp_path), contents(tmp_path)
+    model, optimizer = build(), optimizer_for(twin)
+    with TableFiles(model, tmp_path, "r+") as files:
+        optimizer.load_state_dict(files.load()["optimizer"])
+        train(twin, optimizer)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_distributed_checkpoint_restores_the_count_of_steps(tmp_path, steps):
+    import torch.distributed.checkpoint as dcp
+
+    twin = build("cpu")
+    train(twin, twins_optimizer := optimizer_for(twin, "SparseAdam"))
+    dcp.save(state_of(twin, twins_optimizer), checkpoint_id=tmp_path / "checkpoint")
+    model = build()
+    with TableFiles(model, tmp_path / "files", "x"):
+        train(model, optimizer := optimizer_for(model, "SparseAdam"), range(steps))
+        dcp.load(state := state_of(model, optimizer), checkpoint_id=tmp_path / "checkpoint")
+        optimizer.load_state_dict(state["optimizer"])
+        train(model, optimizer)
+        train(twin, twins_optimizer)
+        assert_same(model, twin)
+        assert_same(optimizer, twins_optimizer)
+
+
+def test_a_tie_to_a_module_that_was_left_out_is_not_broken_unnoticed(tmp_path):
+    given, left_out = dense_emb.Embedding(4, 4), dense_emb.EmbeddingBag(4, 4)
+    left_out.weight = given.weight
+    with TableFiles(given, tmp_path, "x"):
+        optimizer = dense_emb.optim.SGD([given.weight, left_out.weight])
+        with pytest.raises(RuntimeError, match="a model that holds both"):
+            left_out(torch.tensor([[1]])).sum().backward()
+        optimizer.step()
+        assert left_out.weight.equal(given.weight)

@@ -25,7 +25,8 @@ class FileTable(marks.Transient):
         self.trains: bool = replaced.requires_grad
         if earlier and not earlier.folder.writable:  # which froze it
             self.trains = earlier.trains
-        self.folder, self.name, self.file = folder, name, folder.open(name)
+        self.folder: Folder = folder
+        self.name, self.file = name, folder.open(name)
         table = self.file.tensors[name]
         self.parameter: Any = nn.Parameter(table, requires_grad=table.is_floating_point())
         vars(self.parameter).update(

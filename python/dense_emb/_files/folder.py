@@ -4,6 +4,7 @@ import atexit
 import copy
 import errno
 import fcntl
+import gc
 import os
 import shutil
 import weakref
@@ -23,7 +24,16 @@ _UNSAVED = "unsaved"  # there from before a writer's first change, until it clos
 _REFERENCE = "dense_emb.file"  # in the checkpoint, the key of a dict that stands for a tensor
 
 
-def make_folder(path: Path) -> None:
+_writers: weakref.WeakSet["Folder"] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_writers() -> None:
+    for folder in list(_writers):
+        folder.close()
+
+
+def make_folder(path: Path, way_out: str) -> None:
     """An empty one that exists will do."""
     with all_or_nothing() as made:
         if not path.exists():
@@ -31,31 +41,47 @@ def make_folder(path: Path) -> None:
             made.append(path)
             _sync(path.parent)
         elif any(entry.name != "lost+found" for entry in path.iterdir()):
-            raise FileExistsError(
-                f"{path} is not empty. To go on with its tables, open it with mode 'r+'"
-            )
+            raise FileExistsError(f"{path} is not empty. {way_out}")
 
 
 class Folder:
-    """One writer has it to itself. Readers share it."""
+    """One writer has it to itself. Readers share it. It closes when its last table is dropped."""
+
+    is_open = False  # until `begin`
+    _descriptor = -1
 
     def __init__(self, path: Path, writable: bool) -> None:
-        self.path, self.writable, self.is_open = path, writable, True
+        self.path, self.writable = path, writable
         self.files: dict[str, TensorFile] = {}
         self._saved: dict[str, Any] | None = {}  # each file's `_changes`, unless it came unsaved
+        self._loaded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._process = os.getpid()
         self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        kind = fcntl.LOCK_EX if writable else fcntl.LOCK_SH
-        try:
-            fcntl.flock(self._descriptor, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not self._lock():
+            gc.collect()  # a table refers to itself, so a dropped one may still hold the lock
+        if not self._lock():
             raise BlockingIOError(
                 errno.EAGAIN,
                 "another TableFiles has this folder open, here or in another process, and a writer "
                 "must have it alone. Close that one, or use a copy from save(state, copy_to=...)",
                 str(path),
-            ) from None
+            )
+
+    def __del__(self, close_descriptor: Callable[[int], None] = os.close) -> None:
+        try:
+            if self.writable:
+                self.close()
+        finally:
+            if self._descriptor >= 0:
+                close_descriptor(self._descriptor)
+
+    def _lock(self) -> bool:
+        kind = fcntl.LOCK_EX if self.writable else fcntl.LOCK_SH
+        try:
+            fcntl.flock(self._descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
 
     def path_of(self, name: str) -> Path:
         return self.path / f"{quote(name, safe='')}.safetensors"
@@ -79,7 +105,8 @@ class Folder:
         if self.writable:
             (self.path / _UNSAVED).touch()
             os.fsync(self._descriptor)
-            atexit.register(self.close)
+            _writers.add(self)
+        self.is_open = True
 
     def require_writable(self) -> None:
         if not self.is_open:
@@ -120,14 +147,21 @@ class Folder:
     def load(self, weights_only: bool) -> Any:
         if not self.is_open:
             raise ValueError(f"the TableFiles of {self.path} is closed")
+        if not (self.path / _CHECKPOINT).exists():
+            raise FileNotFoundError(
+                f"{self.path} has no {_CHECKPOINT}, which save(state) writes. The tables need no "
+                "load: they are already those in the files"
+            )
         state = torch.load(self.path / _CHECKPOINT, weights_only=weights_only)
         return _mapped(state, self._from_reference)
+
+    def came_from_load(self, value: Any) -> bool:
+        return id(value) in self._loaded
 
     def close(self) -> None:
         if not self.is_open or os.getpid() != self._process:  # a fork shares its parent's lock
             return
         self.is_open = False
-        atexit.unregister(self.close)
         if self.writable:
             files = self._present_files()
             for file in files.values():
@@ -150,6 +184,7 @@ class Folder:
             if file.overlaps(value):
                 for key in file.tensors:
                     if file.holds(key, value):
+                        file.path.stat()  # raises if it was deleted or moved
                         return {_REFERENCE: name, "tensor": key}
                 return value.detach().clone()  # torch would save all that a view is a part of
         return value
@@ -160,9 +195,17 @@ class Folder:
             return value
         name = value[_REFERENCE]
         if self.path_of(name).exists():
-            tensors = (self.files.get(name) or self.open(name)).tensors
-            if value["tensor"] in tensors:
-                return tensors[value["tensor"]].detach()
+            file = self.files.get(name) or self.open(name)
+            if self._saved is not None and self._saved.get(name) != _changes(file):
+                raise RuntimeError(
+                    f"{file.path} has changed since it was saved, and the files keep no older "
+                    "values. To go back, load a copy from save(state, copy_to=...). To go on with "
+                    "the rows as they are, open the folder again with allow_unsaved=True"
+                )
+            if value["tensor"] in file.tensors:
+                tensor = file.tensors[value["tensor"]].detach()
+                self._loaded[id(tensor)] = tensor
+                return tensor
         return torch.empty(0, device="meta")
 
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,7 +52,7 @@ class TableFiles:
         found, path = _find_tables(model), Path(folder).absolute()
         if mode == "x":
             with tensor_file.all_or_nothing():
-                make_folder(path)
+                make_folder(path, "To go on with its tables, open it with mode 'r+'")
                 self._open(found, Folder(path, True), True, False)
         else:
             self._open(found, Folder(path, mode == "r+"), False, allow_unsaved)
@@ -75,6 +76,9 @@ class TableFiles:
         ]
         for module, key, table in self._places:
             module.register_parameter(key, table.parameter)
+        for each in found:
+            if each.table.requires_grad:
+                each.table.register_hook(partial(_refuse_replaced, each.name))
 
     def save(self, state: Any, *, copy_to: str | os.PathLike[str] | None = None) -> None:
         """Waits until the files are on the disk, and saves `state` beside them.
@@ -91,11 +95,15 @@ class TableFiles:
         self._folder.save(state)
         if copy_to is not None:
             with tensor_file.all_or_nothing():
-                make_folder(Path(copy_to))
+                make_folder(Path(copy_to), "The state is saved, but each copy needs a new folder")
                 self._folder.copy_to(Path(copy_to))
 
     def load(self, *, weights_only: bool = True) -> Any:
-        """The `state` that was last saved. Its tables and their state are those in the files."""
+        """The `state` that was last saved. Its tables and their state are those in the files.
+
+        Raises:
+            RuntimeError: if they have changed since, unless the folder was opened unsaved.
+        """
         return self._folder.load(weights_only)
 
     def close(self) -> None:
@@ -153,6 +161,15 @@ class _Found:
                 f"{path} has {said[0]}, but the model's table has {said[1]}. Build the model as "
                 "when the file was made"
             )
+
+
+def _refuse_replaced(name: str, gradient: Tensor | None) -> None:
+    """A tie to a module that `TableFiles` was not shown is broken, and shows only here."""
+    if gradient is not None:
+        raise RuntimeError(
+            f"TableFiles has replaced the parameter {name!r}, but something still trains the old "
+            "one. If it is tied to another module, give TableFiles a model that holds both"
+        )
 
 
 def _described(table: Tensor, options: Options) -> dict[str, Any]:

@@ -292,7 +292,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes our state dict or torch's. The state stays float32 for a 16-bit parameter."""
         states: dict[Tensor, State] = {}
-        files: dict[Tensor, TensorFile] = {}
+        files: dict[Tensor, FileTable] = {}
 
         # torch would round the state to the parameter's dtype, so it goes around torch. These two
         # run inside the user's own hooks.
@@ -304,15 +304,18 @@ class RowOptimizer(torch.optim.Optimizer):
                     # torch.distributed.checkpoint loads SparseAdam's step under "0", not 0.
                     if given := {**others.pop(key, {}), **others.pop(str(key), {})}:
                         if table := file_table(parameter):
-                            files[parameter] = self._state_file(table, theirs)
+                            self._state_file(table, theirs)
                             _file_state.check_given(table, given)
+                            files[parameter] = table
+                        else:
+                            given = _file_state.in_memory(given)
                         states[parameter] = fitted_state(
                             self._rule, self._state_names, parameter, given
                         )
                     elif _is_trained(parameter):
                         states[parameter] = self._new_state(parameter, theirs)
-            for parameter, file in files.items():  # only now, when nothing can be refused
-                states[parameter] = _file_state.loaded_state(file, states[parameter])
+            for parameter, table in files.items():  # only now, when nothing can be refused
+                states[parameter] = _file_state.loaded_state(table, states[parameter])
             return {**saved, "state": others, "param_groups": groups}
 
         with (

@@ -12,6 +12,7 @@ from dense_emb._core.rules import Rule
 from dense_emb._files import tensor_file
 from dense_emb._files.file_table import FileTable
 from dense_emb._files.tensor_file import TensorFile
+from dense_emb._runtime.memory import is_in_file
 from dense_emb.optim._state import State, state_shape
 
 _RULES = {  # as the files name them
@@ -20,7 +21,7 @@ _RULES = {  # as the files name them
     Rule.ROWWISE_ADAGRAD: "RowwiseAdagrad",
     Rule.SPARSE_ADAM: "SparseAdam",
 }
-_postponed: ContextVar[list[tuple[TensorFile, State]] | None] = ContextVar("loads", default=None)
+_postponed: ContextVar[list[tuple[FileTable, State]] | None] = ContextVar("loads", default=None)
 
 
 def _name(table: FileTable) -> str:
@@ -66,38 +67,54 @@ def check_step(table: FileTable, parameter: Tensor, state: State) -> None:
 
 def check_given(table: FileTable, given: State) -> None:
     """What a state dict has for the table, if it came from `TableFiles.load`."""
-    file = table.folder.files.get(_name(table))
+    file = table.folder.files[_name(table)]
     is_gone = any([isinstance(value, Tensor) and value.is_meta for value in given.values()])
-    if is_gone or (file and _is_own(file, given) and given["step"] > file.tensors["step"]):
+    if is_gone or (_is_checkpoint(table, given) and given["step"] > file.tensors["step"]):
         raise ValueError(
             f"the state dict refers to state that {table.folder.path_of(_name(table))} no longer "
             "holds. Put that file back, or start afresh by not loading the optimizer's state dict"
         )
 
 
-def _is_own(file: TensorFile, state: State) -> bool:
-    return any([file.holds(name, state.get(name)) for name in file.tensors])
+def _is_checkpoint(table: FileTable, state: State) -> bool:
+    """Whether it is from its own folder's `load`.
+
+    To lie in the file is not enough: a distributed checkpoint loads into the tensors in place.
+    """
+    file = table.folder.files[_name(table)]
+    own = [state[name] for name in file.tensors if file.holds(name, state.get(name))]
+    return any(map(table.folder.came_from_load, own))
+
+
+@torch.inference_mode(False)
+def in_memory(state: State) -> State:
+    """For a parameter that is in no file, whose steps must not change one."""
+    return {
+        name: value.clone() if isinstance(value, Tensor) and is_in_file(value) else value
+        for name, value in state.items()
+    }
 
 
 @contextmanager
 def loading_last() -> Iterator[None]:
     """What is loaded inside it reaches the files when it ends, and never if it raises."""
-    loads: list[tuple[TensorFile, State]] = []
+    loads: list[tuple[FileTable, State]] = []
     token = _postponed.set(loads)
     try:
         yield
     finally:
         _postponed.reset(token)
-    for file, state in loads:
-        loaded_state(file, state)
+    for table, state in loads:
+        loaded_state(table, state)
 
 
-def loaded_state(file: TensorFile, state: State) -> State:
-    """Writes `state` into the file. If it already lies there, the file's count of steps holds."""
+def loaded_state(table: FileTable, state: State) -> State:
+    """Writes `state` into the file. If it is the folder's own, the file's count of steps holds."""
+    file = table.folder.files[_name(table)]
     step = file.tensors["step"]
     if (postponed := _postponed.get()) is not None:
-        postponed.append((file, state))
-    elif not _is_own(file, state):
+        postponed.append((table, state))
+    elif not _is_checkpoint(table, state):
         for name in file.tensors.keys() - {"step"}:
             file.load(name, state[name])
         if step != state["step"]:
