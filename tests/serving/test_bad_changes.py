@@ -164,3 +164,35 @@ def test_models_whose_changes_cannot_be_found():
             Changes(model)
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
         Changes(with_sparse.state_dict())
+
+
+@pytest.mark.parametrize("kind", COPIERS)
+def test_a_copy_that_is_not_of_its_version(kind):
+    model = make_model()
+    changes, stale = Changes(model), COPIERS[kind](model)
+    model[0].weight.data += 1
+    changes.take()
+    version = changes.version
+    model[0].weight.data += 1
+    between_takes = COPIERS[kind](model)
+    model[0].weight.data += 1
+    ahead, taken = COPIERS[kind](model), changes.take()
+    for served in stale, between_takes, COPIERS[kind](make_model()):
+        assert_refused(served, taken, version, r"0.weight is not that of .* right after a take")
+    apply_changes(ahead, taken, version)
+    assert bits_of(ahead) == bits_of(COPIERS[kind](model))
+
+    model[0].weight.data += 1
+    assert_refused(model, taken, version, "0.weight is not that of")  # it would undo the step
+
+
+def test_what_a_copys_forward_writes_is_no_reason_to_refuse():
+    model = nn.Sequential(dense_emb.Embedding(6, 4, max_norm=0.5), nn.BatchNorm1d(4))
+    changes, served = Changes(model), copy.deepcopy(model)
+    version = changes.version
+    served(torch.arange(6))
+    model[0].weight.data += 1
+    model(torch.arange(6).repeat(2))
+    apply_changes(served, changes.take(), version)
+    assert served[0].weight.equal(model[0].weight)
+    assert served[1].running_mean.equal(model[1].running_mean)

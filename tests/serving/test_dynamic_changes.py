@@ -120,3 +120,51 @@ def test_ids_that_do_not_fit_the_copy_change_nothing():
     with pytest.raises(ValueError, match="an id two rows"):
         apply_changes(served, message.encode(taken), version)
     assert bits_of(served) == before
+
+
+def test_a_model_that_is_reset_or_loads_another_run():
+    model, other = make_model(), make_model()
+    train(other, optim.SGD(other.parameters(), lr=0.1), IDS[:20] * 2)
+    with torch.inference_mode():
+        for_inference = dense_emb.quantize(model)
+    copies = Copies(model)
+    copies.served["8 bits"] = for_inference
+    for edit in (
+        lambda: model.load_state_dict(other.state_dict()),
+        lambda: model[0].reset_parameters(),
+        lambda: train(model, optim.SGD(model.parameters(), lr=0.1), IDS[5:30] * 2),
+        lambda: model.load_state_dict(make_model().state_dict()),
+    ):
+        edit()
+        copies.publish(output)
+        for served in copies.served.values():
+            assert served[0].growing_vocabulary.seed == model[0].growing_vocabulary.seed
+    make_model().load_state_dict(copies.served["float"].state_dict())  # which checks it
+
+
+def test_a_copy_made_between_takes_would_keep_an_evicted_id():
+    bags = dense_emb.EmbeddingBags({"user": Table(4, 2, dynamic=True, max_embeddings=4)})
+    changes = Changes(bags)
+    bags.admit(batch_of(bags, IDS[:4]))
+    served, version = dense_emb.quantize(bags), changes.version
+    before = bits_of(served)
+    bags.admit(batch_of(bags, IDS[4:8]))
+    with pytest.raises(ValueError, match="user_vocabulary is not that of version"):
+        apply_changes(served, changes.take(), version)
+    assert bits_of(served) == before
+
+
+def test_a_float_copy_has_a_backward_once_it_has_ids():
+    bags = dense_emb.EmbeddingBags({"user": Table(4, 2, dynamic=True)})
+    copies = Copies(bags)
+    bags.admit(batch := batch_of(bags, [7]))
+    copies.publish()
+    copies.served["float"](*batch).sum().backward()
+    assert copies.served["float"].user_weight.grad.to_dense().sum() == 2
+
+
+def test_an_exported_program_is_told_the_way_out():
+    bags = dense_emb.EmbeddingBags({"user": Table(4, 2, dynamic=True)})
+    changes, program = Changes(bags), torch.export.export(bags, batch_of(bags, [7, 8])[:2])
+    with pytest.raises(ValueError, match="to the module that it was exported from"):
+        apply_changes(program.module(), changes.take(), changes.version)

@@ -15,10 +15,11 @@ from dense_emb._modules.quantized import QuantizedTable
 from dense_emb._ops.quantized_rows import quantize_table
 from dense_emb._ops.row_checksums import as_bits
 from dense_emb._tables import growth
-from dense_emb._tables.vocabulary import Vocabulary
+from dense_emb._tables.vocabulary import Vocabulary, _replacing
 from dense_emb._transforms.changes.contents import Contents, Held, contents_of, parts_of
 from dense_emb._transforms.changes.message import Entry, Message, decode
 from dense_emb._transforms.changes.publish import published_models
+from dense_emb._transforms.changes.starting_point import check_starting_point
 
 Commit = Callable[[], Any]
 
@@ -31,8 +32,8 @@ def apply_changes(model: nn.Module, changes: Mapping[str, Tensor], version: int)
 
     Args:
         changes: what `Changes.take` gave.
-        version: the copy's. That is `Changes.version` when the copy was made, and from then on
-            what this function last returned.
+        version: the copy's. Make the copy right after `Changes` or a `take`, and note
+            `Changes.version`. From then on it is what this function last returned.
 
     Returns:
         The copy's new version.
@@ -62,6 +63,7 @@ def apply_changes(model: nn.Module, changes: Mapping[str, Tensor], version: int)
         if id(vocabulary) not in done:
             done.add(id(vocabulary))
             commits += _prepare_vocabulary(vocabulary, message.entries[name], message.tensors)
+    check_starting_point(contents, message)
     with torch.inference_mode():  # in which both inference tensors and others can be written
         for commit in commits:
             commit()
@@ -71,6 +73,11 @@ def apply_changes(model: nn.Module, changes: Mapping[str, Tensor], version: int)
 def _check_fit(contents: Contents, entries: dict[str, Entry]) -> None:
     names = contents.tensors.keys() | contents.vocabularies.keys()
     if lacking := sorted(entries.keys() - names):
+        if f"{lacking[0]}.slots" in names:
+            raise ValueError(
+                f"an exported program cannot update the vocabulary {lacking[0]}. Apply the changes "
+                "to the module that it was exported from, and export again"
+            )
         _refuse(f"it lacks {lacking}")
     if extra := sorted(names - entries.keys()):
         _refuse(f"the model lacks {extra}")
@@ -188,10 +195,16 @@ def _prepare_memory(name: str, tensor: Tensor, shape: list[int]) -> Commit:
 
 def _prepare_vocabulary(
     vocabulary: Vocabulary, entry: Entry, tensors: dict[str, Tensor]
-) -> Iterator[Commit]:
+) -> list[Commit]:
     none = torch.empty(0, dtype=torch.int64, device="cpu")
     lists = [tensors.get(f"{entry.source}:{key}", none).long() for key in ("rows", "ids", "freed")]
-    if entry.shape != entry.old_shape or any(map(len, lists)):
-        with torch.inference_mode(vocabulary.ids.is_inference()):
-            commit = vocabulary.prepare_changes(entry.shape[0], *lists)
-        yield commit
+    size, commits = entry.shape[0], list[Commit]()
+    with torch.inference_mode(vocabulary.ids.is_inference()):
+        if (seed := tensors.get(f"{entry.source}:seed")) is not None:
+            new = Vocabulary(size, vocabulary.waiting is not None, vocabulary.ids.device)
+            new._clear(int(seed))
+            new.prepare_changes(size, *lists)()
+            commits += [_replacing(getattr(vocabulary, n), t) for n, t in new.named_buffers()]
+        elif entry.shape != entry.old_shape or any(map(len, lists)):
+            commits.append(vocabulary.prepare_changes(size, *lists))
+    return [*commits, vocabulary.note_contents] if commits else []

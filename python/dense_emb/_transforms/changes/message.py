@@ -5,6 +5,7 @@
 "<part>:rows"      their numbers, unless all rows have changed
 "<name>:ids"       the ids that a vocabulary's "<name>:rows" now have
 "<name>:freed"     its rows that no longer have one
+"<name>:seed"      its new seed, if it has one. It then forgets all ids first
 """
 
 import json
@@ -25,7 +26,7 @@ class Entry(NamedTuple):
 
     source: str  # the first of its names, under which its changes are listed
     dtype: str
-    options: dict[str, Any]
+    options: dict[str, Any]  # a vocabulary's hold the seed that it had before
     old_shape: list[int]
     shape: list[int]
 
@@ -34,12 +35,13 @@ class Message(NamedTuple):
     old_version: int
     version: int
     entries: dict[str, Entry]
+    added: dict[str, int]  # to each part's digest, by the rows that are written
     tensors: dict[str, Tensor]  # contiguous, and on the CPU
 
 
 def encode(message: Message) -> dict[str, Tensor]:
     seals = {key: _seal(tensor) for key, tensor in message.tensors.items()}
-    packed = zlib.compress(json.dumps([_FORMAT, *message[:3], seals]).encode(), level=1)
+    packed = zlib.compress(json.dumps([_FORMAT, *message[:4], seals]).encode(), level=1)
     header = torch.frombuffer(bytearray(packed + _crc(packed)), dtype=torch.uint8).clone()
     return {"header": header, **message.tensors}
 
@@ -48,7 +50,7 @@ def decode(changes: Mapping[str, Tensor]) -> Message:
     if not isinstance(changes, Mapping):
         raise TypeError(f"changes is a {type(changes).__name__}, but must be a dict from take()")
     tensors = {key: _on_cpu(key, value) for key, value in changes.items()}
-    old_version, version, entries, seals = _read_header(tensors.pop("header", None))
+    old_version, version, entries, added, seals = _read_header(tensors.pop("header", None))
     if missing := [key for key in seals if key not in tensors]:
         raise _damaged(f"they lack {missing}")
     if unexpected := [key for key in tensors if key not in seals]:
@@ -59,7 +61,8 @@ def decode(changes: Mapping[str, Tensor]) -> Message:
             raise _damaged(f"{key!r} is {found[:2]}, but take() gave {sealed[:2]}")
         if found != sealed:
             raise _damaged(f"{key!r} does not hold what take() gave")
-    return Message(old_version, version, {n: Entry(*e) for n, e in entries.items()}, tensors)
+    entries = {name: Entry(*entry) for name, entry in entries.items()}
+    return Message(old_version, version, entries, added, tensors)
 
 
 def _read_header(header: Tensor | None) -> list[Any]:

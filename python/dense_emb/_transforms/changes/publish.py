@@ -49,6 +49,7 @@ class Changes:
     def version(self) -> int:
         """Follows from the model's contents at the last `take`, or else when this was made.
 
+        So it is that of a copy only if the model has not changed between then and the copying.
         It is below 2**63, and the same in any process and on any device. Versions have no order.
         """
         return self._version
@@ -65,7 +66,8 @@ class Changes:
             ValueError: if a tensor was added, removed, tied, untied or given another dtype.
         """
         contents = contents_of(self._model)
-        entries = _follow(self._entries, _entries_of(contents))
+        entries = _entries_of(contents)
+        followed = _follow(self._entries, entries)
         differences = {
             name: {part: self._trackers[name][part].compare(held) for part, held in parts.items()}
             for name, parts in _parts_of(contents, entries).items()
@@ -73,7 +75,8 @@ class Changes:
         by_part = [pair for parts in differences.values() for pair in parts.items()]
         tensors = {f"{part}:{k}": t.cpu() for part, d in by_part for k, t in d.tensors.items()}
         version = _version_of(entries, differences)
-        changes = encode(Message(self._version, version, entries, tensors))
+        added = {part: d.added for part, d in by_part if d.tensors}
+        changes = encode(Message(self._version, version, followed, added, tensors))
         for _, difference in by_part:
             difference.commit()
         self._entries, self._version = entries, version
@@ -109,15 +112,19 @@ def _parts_of(contents: Contents, entries: dict[str, Entry]) -> dict[str, dict[s
 
 
 def _follow(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry]:
-    """`new`, with the old shapes. Nothing else may differ, since no copy could follow it."""
+    """`old`, with the new shapes. Only they and seeds may differ: no copy could follow more."""
     for name in sorted(old.keys() | new.keys()):
         before, now = old.get(name), new.get(name)
-        if before is None or now is None or before[:3] != now[:3]:
+        if before is None or now is None or _lasting(before) != _lasting(now):
             raise ValueError(
                 f"{name} was {_described(name, before)}, and is now {_described(name, now)}, which "
                 "a copy cannot follow. Make a new Changes and a fresh copy"
             )
-    return {name: Entry(*entry[:3], old[name].shape, entry.shape) for name, entry in new.items()}
+    return {name: Entry(*entry[:4], new[name].shape) for name, entry in old.items()}
+
+
+def _lasting(entry: Entry) -> tuple[Any, ...]:
+    return entry[:2] if entry.dtype == "vocabulary" else entry[:3]
 
 
 def _described(name: str, entry: Entry | None) -> str:

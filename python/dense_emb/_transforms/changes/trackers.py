@@ -13,6 +13,7 @@ from dense_emb._tables.vocabulary import Vocabulary
 class Difference(NamedTuple):
     tensors: dict[str, Tensor]  # to publish
     digest: int  # of the new contents
+    added: int  # to the digest, by the rows that are published
     commit: Callable[[], None]  # has the tracker take them as published. It allocates nothing
 
 
@@ -41,7 +42,7 @@ class RowTracker:
             known.index_copy_(0, changed.numbers, changed.checksums)
             self._shape, self._checksums, self.digest = shape, known, total
 
-        return Difference(tensors, total, commit)
+        return Difference(tensors, total, changed.added, commit)
 
 
 class VocabularyTracker:
@@ -49,29 +50,34 @@ class VocabularyTracker:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._ids, self._has_id = vocabulary.ids.clone(), vocabulary.has_id()
+        self._seed = vocabulary.seed
         rows = self._has_id.nonzero().squeeze(1)
         self.digest = digest(rows, self._ids[rows]) % 2**64
 
     def compare(self, vocabulary: Vocabulary) -> Difference:
         ids, has_id, total = vocabulary.ids, vocabulary.has_id(), self.digest
         known, had_id, size = self._ids.to(ids.device), self._has_id.to(ids.device), len(ids)
-        if len(known) != size:
+        if (seed := vocabulary.seed) != self._seed:  # a copy starts again with no ids
+            known, had_id, total = torch.zeros_like(ids), torch.zeros_like(has_id), 0
+        elif len(known) != size:
             lost = had_id[size:].nonzero().squeeze(1) + size
             total -= digest(lost, known[lost])
-            added = [0, size - len(known)]
-            known, had_id = (torch.nn.functional.pad(old, added) for old in (known, had_id))
+            more = [0, size - len(known)]
+            known, had_id = (torch.nn.functional.pad(old, more) for old in (known, had_id))
         changed = (ids != known).logical_or_(has_id != had_id).nonzero().squeeze(1)
         new_ids, has, had = ids[changed], has_id[changed], had_id[changed]
         given, taken = changed[has], changed[had]
         tensors = {"rows": _narrowed(given, size), "ids": new_ids[has]}
         tensors["freed"] = _narrowed(changed[had & ~has], size)
-        total = (total + digest(given, tensors["ids"]) - digest(taken, known[taken])) % 2**64
+        tensors["seed"] = ids.new_tensor([seed] if seed != self._seed else [])
+        added = digest(given, tensors["ids"]) - digest(taken, known[taken])
+        total = (total + added) % 2**64
 
         def commit() -> None:
             self._ids, self._has_id = known.index_copy_(0, changed, new_ids), has_id
-            self.digest = total
+            self._seed, self.digest = seed, total
 
-        return Difference({k: t for k, t in tensors.items() if len(t)}, total, commit)
+        return Difference({k: t for k, t in tensors.items() if len(t)}, total, added, commit)
 
 
 def _digest_of_all(checksums: Tensor) -> int:
