@@ -22,7 +22,6 @@ _REMEMBERED = 32  # calls of `admit`
 
 # By the memory of the rows. A value holds no ids.
 _awaiting_backward: weakref.WeakKeyDictionary[Any, Search] = weakref.WeakKeyDictionary()
-training_lookups = 0  # so far, in this process
 _last_eviction = 0  # in any table, as a `next_node`
 
 
@@ -70,7 +69,6 @@ def find_rows_to_train(search: Search, is_distributed: bool) -> Tensor:
 
 
 def _find_rows_to_train(*arguments: Any) -> Tensor:
-    global training_lookups
     search, is_distributed = Search(*arguments[:-1]), arguments[-1]
     if not is_distributed:
         refuse_data_parallel()
@@ -78,7 +76,6 @@ def _find_rows_to_train(*arguments: Any) -> Tensor:
     if (node := torch_private.running_node_number()) is not None:
         _check_recomputation(search, node)
     _awaiting_backward[rows.untyped_storage()] = Search(search.offsets, *search[1:])
-    training_lookups += 1
     return rows
 
 

@@ -1,10 +1,11 @@
 """`admit`: gives new ids their rows. All is checked and allocated before anything is written."""
 
 import gc
+import sys
 import threading
 import weakref
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,8 @@ _AHEAD = 16  # an eviction also frees one row in so many, since it costs a pass 
 _LOCK = threading.Lock()  # two calls at once would give out the same rows
 _OWNER = "_dense_emb_vocabulary"
 
+OptimizerSearch = Callable[[], Iterable[Optimizer]]
+
 
 class DynamicTable(NamedTuple):
     name: str
@@ -40,12 +43,14 @@ class _Owner(Transient):
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = weakref.ref(vocabulary)
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # that hold it
-        self.searched_for: object = None
+        self.counts: tuple[int, int] | None = None  # at the last search
 
-    def search(self, weight: Tensor, key: object) -> None:
-        """It goes through all objects, so it is not repeated for the same key."""
-        if key != self.searched_for:
-            self.optimizers, self.searched_for = weakref.WeakSet(row_state.holders_of(weight)), key
+    def find_optimizers(self, weight: Tensor, search: OptimizerSearch) -> None:
+        """A search goes through all objects. A new optimizer would add references to `weight`."""
+        references = sys.getrefcount(weight)
+        if self.counts != (references, len(self.optimizers)):
+            self.optimizers = weakref.WeakSet(row_state.holders_of(weight, search()))
+            self.counts = references, len(self.optimizers)
 
     def states(self, weight: Tensor) -> list[tuple[Optimizer, Any]]:
         """The optimizers that have state for its rows, each with the group that it is in."""
@@ -95,11 +100,12 @@ def _prepare_all(
         if start < stop:
             by_table[number].append(new_ids[start:stop])
     groups = row_state.groups_by_parameter(optimizer)
+    find_all = cache(lambda: weakref.WeakSet(row_state.live_optimizers()))  # once for all tables
     commits = []
     for table, ids in zip(tables, by_table, strict=True):
         if ids:
             trainer = optimizer if table.weight in groups else None
-            admission = _Admission(table, trainer, groups.get(table.weight), distribution)
+            admission = _Admission(table, trainer, groups.get(table.weight), find_all, distribution)
             commits.append(admission.prepare(torch.cat(ids)))
     return in_turn(commits)
 
@@ -108,11 +114,16 @@ class _Admission:
     """Of one table's new ids. `optimizer` is None unless it holds the table, in `group`."""
 
     def __init__(
-        self, of: DynamicTable, optimizer: Any, group: Any, distribution: Distribution | None
+        self,
+        of: DynamicTable,
+        optimizer: Any,
+        group: Any,
+        search: OptimizerSearch,
+        distribution: Distribution | None,
     ) -> None:
         self.name, self.table, self.weight, self.vocabulary = of
         self.optimizer, self.group, self.distribution = optimizer, group, distribution
-        self.owner = _owner_of(of)
+        self.owner, self.search = _owner_of(of), search
 
     def prepare(self, unknown: Tensor) -> Commit:
         """Ids take the free rows in the order of their values, wherever they are in the batch."""
@@ -180,11 +191,8 @@ class _Admission:
         weight, owner, given = self.weight, self.owner, self.optimizer
         if given is not None and not (grows or evicts):
             return [(given, self.group)]
-        if grows:
-            owner.search(weight, object())
-        elif evicts or owner.searched_for is None:
-            # One that was made since the last search has no state to reset until it has trained.
-            owner.search(weight, raw_ids.training_lookups if given is None else id(given))
+        if grows or evicts or owner.counts is None:
+            owner.find_optimizers(weight, self.search)
         if given is not None:
             growth.check_optimizer(weight, given)
             return owner.states(weight)

@@ -12,6 +12,7 @@ from torch.autograd.graph import Node, get_gradient_edge, increment_version
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
+from dense_emb._autograd.distribution import distribution_of
 from dense_emb._core import torch_private
 from dense_emb._files.file_table import file_table
 from dense_emb._lazy.gradient import is_lazy, with_more_rows
@@ -108,7 +109,7 @@ def has_hooks(weight: Tensor) -> bool:
 
 
 def optimizers_to_grow(weight: Tensor, given: Optimizer | None) -> list[Optimizer]:
-    found = row_state.holders_of(weight)
+    found = row_state.holders_of(weight, row_state.live_optimizers())
     if given is not None or has_hooks(weight):  # the caller may be unable to name them all
         return found if given is None else [given, *found]
     # A forgotten optimizer raises at its next step, but a fused one would write past its state.
@@ -213,7 +214,7 @@ def _hooks(register: Callable[..., Any]) -> list[_Hook]:
 
 def _retire_data_parallel(weight: Tensor) -> None:
     """A wrapper's buckets have the old size, and each rank has drawn its own new rows."""
-    if dist.is_available() and dist.is_initialized():
+    if dist.is_available() and dist.is_initialized() and not distribution_of(weight):
         for wrapper in row_state.live(DistributedDataParallel):
             torch_private.intercept_ddp_forward(wrapper, weight, _refuse_data_parallel)
 

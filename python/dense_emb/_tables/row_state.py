@@ -1,6 +1,7 @@
 """The state that any optimizer keeps for each row of a table, and its first values."""
 
 import gc
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -37,10 +38,8 @@ def groups_by_parameter(optimizer: Optimizer | None) -> dict[Tensor, Group]:
     return {parameter: group for group in groups for parameter in group["params"]}
 
 
-def holders_of(weight: Tensor) -> list[Optimizer]:
-    return [
-        optimizer for optimizer in live_optimizers() if weight in groups_by_parameter(optimizer)
-    ]
+def holders_of(weight: Tensor, optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    return [optimizer for optimizer in optimizers if weight in groups_by_parameter(optimizer)]
 
 
 def entries(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
