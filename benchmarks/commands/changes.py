@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor
 
 import dense_emb
 
@@ -14,14 +15,34 @@ from ..report import Row
 from ..timing import in_turn
 from ..workloads import Workload
 
+DYNAMIC_ROWS, DYNAMIC_WIDTH = 2_000_000, 16  # narrow rows, beside which the ids cost most
+
 
 def measure(run: Run, workload: Workload) -> Iterator[Row]:
     bags = DenseEmb(workload, make_weights(workload, run.device)).module
-    tables = [table.detach() for table in bags.parameters()]
     steps = [[feature.ids.unique() for feature in batch] for batch in run.batches()]
+    yield _take(run, workload.name, bags, steps)
+    del bags
+    if workload is run.options.workloads[-1]:
+        yield _dynamic(run)
+
+
+def _dynamic(run: Run) -> Row:
+    """The table is three quarters full, and a step changes 1% of its rows."""
+    rows = max(int(DYNAMIC_ROWS * run.options.scale), 100)
+    table, used = dense_emb.Table(rows, DYNAMIC_WIDTH, dynamic=True), rows * 3 // 4
+    bags = dense_emb.EmbeddingBags({"user": table}, device=run.device)
+    bags.admit(bags.pack({"user": torch.arange(used) << 32}).to(run.device))
+    order = torch.randperm(used, generator=torch.Generator().manual_seed(0)).to(run.device)
+    return _take(run, "dynamic", bags, [[step] for step in order.split(rows // 100)[:5]])
+
+
+def _take(run: Run, name: str, bags: torch.nn.Module, steps: list[list[Tensor]]) -> Row:
+    """Each step has the rows that it changes in each table."""
+    tables = [table.detach() for table in bags.parameters()]
     changes, served = dense_emb.Changes(bags), dense_emb.quantize(bags)
 
-    def after_a_step(turn: int) -> Callable[[], dict[str, torch.Tensor]]:
+    def after_a_step(turn: int) -> Callable[[], dict[str, Tensor]]:
         for table, rows in zip(tables, steps[turn % len(steps)], strict=True):
             table[rows] = -table[rows]
         return changes.take
@@ -45,4 +66,4 @@ def measure(run: Run, workload: Workload) -> Iterator[Row]:
         "shipped, MB": shipped / 1e6,
         "shipped / rows and ids": shipped / sum(rows * (size + 8) for rows, size in changed),
     }
-    yield Row("take", workload.name, figures)
+    return Row("take", name, figures)

@@ -92,7 +92,8 @@ def test_sharded_steps_agree_with_torchrecs_and_are_timed(capfd):
 
 def test_changes_are_timed_only_if_they_are_right(monkeypatch, capsys):
     main(["changes", "--quick", "small"])
-    assert "| small " in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "| small " in output and "| dynamic " in output
     monkeypatch.setattr(dense_emb, "apply_changes", lambda *_: 0)
     with pytest.raises(SystemExit, match="Wrong result"):
         main(["changes", "--quick", "small"])
