@@ -168,3 +168,19 @@ def test_an_exported_program_is_told_the_way_out():
     changes, program = Changes(bags), torch.export.export(bags, batch_of(bags, [7, 8])[:2])
     with pytest.raises(ValueError, match="to the module that it was exported from"):
         apply_changes(program.module(), changes.take(), changes.version)
+
+
+@pytest.mark.backends("cpu-baseline", "sim32", "portable", "gpu")
+def test_the_id_zero_is_told_from_a_free_row(backend):
+    table = Table(3, 2, dynamic=True, init_std=0)  # so only the ids differ
+    bags = dense_emb.EmbeddingBags({"user": table}, device=backend.device)
+    states = [copy.deepcopy(bags.state_dict())]
+    for ids in [[0]], [[5], [0]], [[5], [6]], [IDS[1:10], [0]], [IDS[1:20], [0]], [[0], IDS[1:20]]:
+        bags.load_state_dict(states[0])
+        for group in ids:
+            bags.admit(batch_of(bags, group))
+        states.append(copy.deepcopy(bags.state_dict()))
+    copies = Copies(bags, {"float": copy.deepcopy})
+    for state in states + random.Random(0).choices(states, k=20):
+        bags.load_state_dict(state)
+        copies.publish()

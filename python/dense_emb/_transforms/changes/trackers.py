@@ -6,8 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dense_emb._ops.row_checksums import changed_rows, digest, row_checksums
+from dense_emb._ops.row_checksums import ChangedRows, changed_rows, digest, row_checksums
+from dense_emb._ops.vocabulary import LOW_WORD, find_entries
 from dense_emb._tables.vocabulary import Vocabulary
+
+_BLOCK = 8  # ids
 
 
 class Difference(NamedTuple):
@@ -46,38 +49,73 @@ class RowTracker:
 
 
 class VocabularyTracker:
-    """It keeps 9 bytes a row."""
+    """It keeps 9 bytes a row: the ids, and a checksum of each block, which spares reading them.
+
+    A free row's id is 0, so only the row of the id 0 needs telling apart from those.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._ids, self._has_id = vocabulary.ids.clone(), vocabulary.has_id()
-        self._seed = vocabulary.seed
-        rows = self._has_id.nonzero().squeeze(1)
-        self.digest = digest(rows, self._ids[rows]) % 2**64
+        self._ids, self._seed = vocabulary.ids.clone(), vocabulary.seed
+        self._checksums, self._zero_row = row_checksums(_blocks(self._ids)), _zero_row(vocabulary)
+        self.digest = _digest_of_ids(self._ids, self._zero_row, 0) % 2**64
 
     def compare(self, vocabulary: Vocabulary) -> Difference:
-        ids, has_id, total = vocabulary.ids, vocabulary.has_id(), self.digest
-        known, had_id, size = self._ids.to(ids.device), self._has_id.to(ids.device), len(ids)
-        if (seed := vocabulary.seed) != self._seed:  # a copy starts again with no ids
-            known, had_id, total = torch.zeros_like(ids), torch.zeros_like(has_id), 0
-        elif len(known) != size:
-            lost = had_id[size:].nonzero().squeeze(1) + size
-            total -= digest(lost, known[lost])
-            more = [0, size - len(known)]
-            known, had_id = (torch.nn.functional.pad(old, more) for old in (known, had_id))
-        changed = (ids != known).logical_or_(has_id != had_id).nonzero().squeeze(1)
-        new_ids, has, had = ids[changed], has_id[changed], had_id[changed]
-        given, taken = changed[has], changed[had]
+        ids, seed, zero_row = vocabulary.ids, vocabulary.seed, _zero_row(vocabulary)
+        known, checksums = self._ids.to(ids.device), self._checksums.to(ids.device)
+        size, old_zero_row, total = len(ids), self._zero_row, self.digest
+        if seed != self._seed or size != len(known):
+            kept = size if seed == self._seed else 0  # with a new seed, a copy forgets its ids
+            total -= _digest_of_ids(known, old_zero_row, kept)
+            old_zero_row = old_zero_row if old_zero_row < kept else -1
+            known = torch.nn.functional.pad(known[:kept], [0, size - len(known[:kept])])
+            checksums = row_checksums(_blocks(known))
+
+        blocks = changed_rows(_blocks(ids), checksums)
+        changed = _rows_that_differ(ids, known, blocks)
+        if zero_row != old_zero_row:
+            moved = [row for row in (zero_row, old_zero_row) if row >= 0]
+            changed = torch.cat([changed, ids.new_tensor(moved)]).unique()
+        new_ids, old_ids = ids[changed], known[changed]
+        has = (new_ids != 0) | (changed == zero_row)
+        had = (old_ids != 0) | (changed == old_zero_row)
+        given = changed[has]
         tensors = {"rows": _narrowed(given, size), "ids": new_ids[has]}
-        tensors["freed"] = _narrowed(changed[had & ~has], size)
+        tensors["freed"] = _narrowed(changed[~has], size)
         tensors["seed"] = ids.new_tensor([seed] if seed != self._seed else [])
-        added = digest(given, tensors["ids"]) - digest(taken, known[taken])
+        added = digest(given, tensors["ids"]) - digest(changed[had], old_ids[had])
         total = (total + added) % 2**64
 
         def commit() -> None:
-            self._ids, self._has_id = known.index_copy_(0, changed, new_ids), has_id
-            self._seed, self.digest = seed, total
+            self._ids = known.index_copy_(0, changed, new_ids)
+            self._checksums = checksums.index_copy_(0, blocks.numbers, blocks.checksums)
+            self._seed, self._zero_row, self.digest = seed, zero_row, total
 
         return Difference({k: t for k, t in tensors.items() if len(t)}, total, added, commit)
+
+
+def _blocks(ids: Tensor) -> Tensor:
+    """All but the last few."""
+    return ids[: len(ids) // _BLOCK * _BLOCK].view(len(ids) // _BLOCK, _BLOCK)
+
+
+def _rows_that_differ(ids: Tensor, known: Tensor, blocks: ChangedRows) -> Tensor:
+    differs = blocks.values != _blocks(known).index_select(0, blocks.numbers)
+    (block, place), rest = differs.nonzero(as_tuple=True), len(ids) // _BLOCK * _BLOCK
+    last = (ids[rest:] != known[rest:]).nonzero().squeeze(1)
+    return torch.cat([blocks.numbers[block] * _BLOCK + place, last + rest])
+
+
+def _zero_row(vocabulary: Vocabulary) -> int:
+    """The row of the id 0, or -1."""
+    return (int(find_entries(vocabulary.slots, vocabulary.ids.new_zeros(1))) & LOW_WORD) - 1
+
+
+def _digest_of_ids(ids: Tensor, zero_row: int, first: int) -> int:
+    """Of the rows from `first` on."""
+    rows = ids[first:].nonzero().squeeze(1) + first
+    if zero_row >= first:
+        rows = torch.cat([rows, rows.new_tensor([zero_row])])
+    return digest(rows, ids[rows])
 
 
 def _digest_of_all(checksums: Tensor) -> int:
