@@ -352,6 +352,23 @@ def test_a_resumed_run_matches_bit_for_bit(name, start, dtype):
     assert_same_bits(snapshot(resumed, its_optimizer), snapshot(bags, optimizer))
 
 
+@pytest.mark.parametrize("made_in_inference_mode", [False, True])
+def test_a_table_takes_any_size_under_inference_mode(made_in_inference_mode):
+    saved = dynamic_bags(2)
+    saved.admit(batch := batch_of(saved, range(5)))
+    with torch.inference_mode(made_in_inference_mode):
+        bags, served = dynamic_bags(2), dense_emb.quantize(dynamic_bags(2))
+    with torch.inference_mode():
+        served.load_state_dict(dense_emb.quantize(saved).state_dict())
+        bags.load_state_dict(saved.state_dict())
+        bags.resize("t", 9)
+        bags.admit(batch_of(bags, range(20)))
+        assert_same_bits(bags(*batch), saved(*batch))
+        assert rows_by_id(served) == rows_by_id(saved) and len(rows_by_id(bags)) == 20
+    bags.admit(batch_of(bags, range(50)))
+    assert len(rows_by_id(bags)) == 50
+
+
 def test_min_count_may_change_between_runs():
     for saved_with, loaded_with in (1, 2), (2, 1):
         saved, loaded = (
@@ -377,6 +394,7 @@ DAMAGE = {
     "far row": lambda s: first_used(s["t_vocabulary.slots"])[1].add_(1 << 20),
     "full": lambda s: s["t_vocabulary.slots"][4:].fill_(1 << 32 | 1),
     "ids": lambda s: s["t_vocabulary.ids"][0].add_(1),
+    "a free row's id": lambda s: s["t_vocabulary.ids"][-1].add_(1),
     "free row": lambda s: s["t_vocabulary.free_rows"][-1].zero_(),
     "waiting": lambda s: first_used(s["t_vocabulary.waiting"])[1].neg_(),
     "dtype": lambda s: s.update({"t_vocabulary.slots": s["t_vocabulary.slots"].double()}),

@@ -69,7 +69,7 @@ def admit(
         entries, has_new_ids, has_late_clock = mark_ids(search)
         if not (has_new_ids or has_late_clock):
             return
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(search.vocabularies[0].is_inference()), torch.no_grad():
             try:
                 tables = describe_tables()
                 prepare = partial(_prepare_all, tables, search, entries, optimizer, distribution)

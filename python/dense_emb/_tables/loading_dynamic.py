@@ -62,7 +62,7 @@ def prepare_sizes(module: nn.Module, tables: Mapping[str, Table], sizes: dict[st
             optimizers = row_state.live_optimizers() if optimizers is None else optimizers
             commits.append(growth.prepare(name, weight, size, None, optimizers))
         if size != len(vocabulary.ids):
-            commits.append(vocabulary.prepare_empty(size))
+            commits.append(vocabulary.prepare_fresh(size))
     return in_turn(commits)
 
 

@@ -1,6 +1,7 @@
 """`Vocabulary`: which row each id of a dynamic table has, in buffers."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,6 +68,10 @@ class Vocabulary(nn.Module):
     def extra_repr(self) -> str:
         return "" if self.slots.is_meta else f"{self.header().used} of {len(self.ids)} rows in use"
 
+    def own_mode(self) -> AbstractContextManager[Any]:
+        """In which to make new buffers, which must be inference tensors just if these are."""
+        return torch.inference_mode(self.slots.is_inference())
+
     def header(self) -> Header:
         """The host waits."""
         return _header_of(self.slots)
@@ -127,17 +132,21 @@ class Vocabulary(nn.Module):
             raise ValueError("a vocabulary's changes give an id two rows, or a row two ids")
         return self.prepare(size, rows, ids, freed_rows)
 
-    @torch.inference_mode(False)
     def prepare_growth(self, size: int) -> Commit:
         none = self.ids[:0]
-        return self.prepare_empty(size) if none.is_meta else self.prepare(size, none, none, none)
+        with self.own_mode():
+            return (
+                self.prepare_fresh(size) if none.is_meta else self.prepare(size, none, none, none)
+            )
 
-    @torch.inference_mode(False)
-    def prepare_empty(self, size: int) -> Commit:
-        """To have `size` rows and no ids. It reads nothing, so it also works on the meta device."""
-        empty = Vocabulary(size, self.waiting is not None, self.slots.device)
-        empty._clear(seed=0)
-        return in_turn([_replacing(getattr(self, n), new) for n, new in empty.named_buffers()])
+    def prepare_fresh(self, size: int, seed: int = 0, changes: Sequence[Tensor] = ()) -> Commit:
+        """To start again, with no ids but those of `changes`. It also works on the meta device."""
+        with self.own_mode():
+            fresh = Vocabulary(size, self.waiting is not None, self.slots.device)
+            fresh._clear(seed)
+            if changes:
+                fresh.prepare_changes(size, *changes)()
+        return in_turn([_replacing(getattr(self, n), new) for n, new in fresh.named_buffers()])
 
     def prepare(
         self, size: int, rows: Tensor, ids: Tensor, freed_rows: Tensor, counts: Tensor | None = None
@@ -311,7 +320,8 @@ def _are_sound(
     if len(every_row) != len(ids) or ((every_row < 0) | (every_row >= len(ids))).any():
         return False
     is_listed = torch.zeros_like(ids, dtype=torch.bool).index_fill_(0, every_row, True)
-    return bool(is_listed.all()) and torch.equal(ids[rows], held)
+    expected_ids = torch.zeros_like(ids).index_copy_(0, rows, held)
+    return bool(is_listed.all()) and torch.equal(ids, expected_ids)
 
 
 def _can_be_searched(table: Tensor, clock: int) -> bool:

@@ -1,6 +1,6 @@
 """`apply_changes`: the side of the copy. All is checked and allocated before the first write."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,14 +14,13 @@ from dense_emb._modules.embedding_bag import shrink_rows
 from dense_emb._modules.quantized import QuantizedTable
 from dense_emb._ops.quantized_rows import quantize_table
 from dense_emb._ops.row_checksums import as_bits
+from dense_emb._ops.vocabulary import Commit
 from dense_emb._tables import growth
-from dense_emb._tables.vocabulary import Vocabulary, _replacing
+from dense_emb._tables.vocabulary import Vocabulary, in_turn
 from dense_emb._transforms.changes.contents import Contents, Held, contents_of, parts_of
 from dense_emb._transforms.changes.message import Entry, Message, decode
 from dense_emb._transforms.changes.publish import published_models
 from dense_emb._transforms.changes.starting_point import check_starting_point
-
-Commit = Callable[[], Any]
 
 
 def apply_changes(model: nn.Module, changes: Mapping[str, Tensor], version: int) -> int:
@@ -65,8 +64,7 @@ def apply_changes(model: nn.Module, changes: Mapping[str, Tensor], version: int)
             commits += _prepare_vocabulary(vocabulary, message.entries[name], message.tensors)
     check_starting_point(contents, message)
     with torch.inference_mode():  # in which both inference tensors and others can be written
-        for commit in commits:
-            commit()
+        in_turn(commits)()
     return message.version
 
 
@@ -199,12 +197,9 @@ def _prepare_vocabulary(
     none = torch.empty(0, dtype=torch.int64, device="cpu")
     lists = [tensors.get(f"{entry.source}:{key}", none).long() for key in ("rows", "ids", "freed")]
     size, commits = entry.shape[0], list[Commit]()
-    with torch.inference_mode(vocabulary.ids.is_inference()):
-        if (seed := tensors.get(f"{entry.source}:seed")) is not None:
-            new = Vocabulary(size, vocabulary.waiting is not None, vocabulary.ids.device)
-            new._clear(int(seed))
-            new.prepare_changes(size, *lists)()
-            commits += [_replacing(getattr(vocabulary, n), t) for n, t in new.named_buffers()]
-        elif entry.shape != entry.old_shape or any(map(len, lists)):
+    if (seed := tensors.get(f"{entry.source}:seed")) is not None:
+        commits.append(vocabulary.prepare_fresh(size, int(seed), lists))
+    elif entry.shape != entry.old_shape or any(map(len, lists)):
+        with vocabulary.own_mode():
             commits.append(vocabulary.prepare_changes(size, *lists))
     return [*commits, vocabulary.note_contents] if commits else []
