@@ -41,21 +41,23 @@ PATTERNS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def measure(run: Run, workload: Workload) -> Iterator[Contest | Row]:
-    # The smallest tables get room for a batch's new ids.
-    features = [
-        replace(f, rows=max(f.rows, 2 * f.batch_size * f.bag_length + 16))
-        for f in workload.features
-    ]
-    batches, full = run.batches(), replace(workload, features=features)
-    ours = Dynamic(full, run.device, scattered)
-    plain = DenseEmb(workload, make_weights(workload, run.device))
+    batches, plain = run.batches(), DenseEmb(workload, make_weights(workload, run.device))
     optimizer = dense_emb.optim.RowwiseAdagrad(plain.parameters, LR)
     plain_step = plain.training([*map(plain.prepare, batches)], optimizer.step, optimizer.zero_grad)
+    ours = Dynamic(workload, run.device, scattered)
     known = [*map(ours.with_raw_ids, batches)]
     ours.check(known[0])
     yield Contest("Known ids", ours.training(known), beside={"plain": plain_step})
 
     yield _patterns(run, batches)
+
+    # The smallest tables get room for a batch's new ids.
+    features = [
+        replace(f, rows=max(f.rows, 2 * f.batch_size * f.bag_length + 16))
+        for f in workload.features
+    ]
+    if features != workload.features:
+        ours = Dynamic(replace(workload, features=features), run.device, scattered)
     yield _stream(run, ours, batches, plain_step)
 
 
