@@ -30,7 +30,7 @@ std::string describe(const Fault& fault, const std::string& feature_names) {
     default:
       return message(offset, ", but offsets must end at len(indices) = ", fault.bound,
                      ". The closing entry may be missing: offsets has one entry per bag and one"
-                     " more. If the last ids are spare, pass spare_indices=True");
+                     " more. If the last ids are spare, a pooled lookup takes spare_indices=True");
   }
 }
 

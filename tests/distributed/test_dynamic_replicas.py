@@ -135,6 +135,12 @@ def meet_trouble():
         parallelize_module(dynamic_bags(), init_device_mesh("cpu", (2,)), EmbeddingBagsParallel({}))
     with pytest.raises(ValueError, match="min_count=3"):
         distribute_tables(dynamic_bags(min_count=2 + rank))
+    torch.manual_seed(rank)
+    tied = nn.ModuleList([dynamic_bags(), dynamic_bags()])
+    tied[1].t_weight = tied[0].t_weight
+    distribute_tables(tied)[0].admit(batch := batch_of(tied[0], [rank]))
+    with pytest.raises(ValueError, match="tie t_vocabulary as well"):
+        tied[1].admit(batch)
     sharded = dynamic_bags()
     sharded.admit(batch := batch_of(sharded, [rank]))
     fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)))

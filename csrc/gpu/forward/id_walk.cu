@@ -18,15 +18,17 @@ struct CutSlices {
     if (global_thread(block) >= jobs.count) return;
     const auto number = static_cast<int32_t>(global_thread(block));
     const auto start = [](const SliceJob& job) { return job.slice.first_bag; };
-    const SliceJob job = jobs[number];
-    const uint32_t begin = read_offset(bags, job.slice.first_bag);
+    const uint32_t begin = read_offset(bags, jobs.get(number, start));
     const uint32_t end =
         read_offset(bags, number + 1 < jobs.count ? jobs.get(number + 1, start) : bags.count);
-    Slice slice = job.slice;
-    slice.first_bag = begin;
-    slice.bags = end - begin;
-    slice.pooled += smaller<uint32_t>(begin, bags.id_count) * slice.pooled_stride;
-    store(cut + number, {slice, job.table, job.vector_columns, job.vectors, job.first_block});
+    char* const pooled = jobs.get(number, [&](const SliceJob& job) {
+      return job.slice.pooled + smaller<uint32_t>(begin, bags.id_count) * job.slice.pooled_stride;
+    });
+    // Changed in place, since AMD's compiler would keep a changed copy in memory.
+    jobs.get(number, [&](const SliceJob& job) { store(cut + number, job); });
+    store(&cut[number].slice.first_bag, static_cast<int32_t>(begin));
+    store(&cut[number].slice.bags, static_cast<int32_t>(end - begin));
+    store(&cut[number].slice.pooled, pooled);
   }
 };
 

@@ -161,7 +161,7 @@ class DistributedTables(Distribution):
             if (vocabulary := vocabulary_at(module(), key)) and table_at(module(), key) is table:
                 for buffer in vocabulary.buffers():
                     self._broadcast(buffer)
-                return vocabulary.note_contents()
+                vocabulary.note_contents()
 
     def _broadcast(self, rows: Tensor) -> None:
         for part in rows.split(max(_BROADCAST_ELEMENTS // max(rows[:1].numel(), 1), 1)):

@@ -43,7 +43,10 @@ def apply_changes(model: nn.Module, changes: Mapping[str, Tensor], version: int)
     """
     version, contents, message = as_int(version, "version"), contents_of(model), decode(changes)
     if version != message.old_version:
-        why = "Some were skipped or repeated, or these are another model's"
+        why = (
+            "Some were skipped or repeated, or these are another model's, as after it resumed from "
+            "an earlier checkpoint. Apply the missing ones, or make a fresh copy"
+        )
         raise ValueError(
             f"the changes lead from version {message.old_version} to {message.version}, but the "
             f"copy has version {version}. "
