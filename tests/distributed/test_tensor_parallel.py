@@ -436,6 +436,8 @@ def documented():
 
     names = {"Ranker": ranker, "device": "cpu"}
     exec(re.sub(r"dist.init_process_group.*", "", source), names)
+    own = list(range(1 + 2 * dist.get_rank()))
+    assert list(names["in_step"](own, "empty")) == [*own, "empty", "empty"][:3]
     shard = names["model"].module.bags.users_weight.to_local()
     return shard.shape, names["bags"](*names["batch"]).shape
 
