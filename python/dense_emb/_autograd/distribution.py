@@ -6,11 +6,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from dense_emb._core.commits import Commit
 from dense_emb._core.options import LookupOptions
 from dense_emb._core.torch_private import remove_module_hooks, running_ddp
 from dense_emb._lazy.marks import Transient
 from dense_emb._ops.inputs import Inputs
-from dense_emb._ops.vocabulary import Commit, Search
+from dense_emb._ops.vocabulary import Search
 
 DISTRIBUTION = "_dense_emb_distribution"
 

@@ -145,12 +145,18 @@ def submodules_of(module: Any) -> list[tuple[str, Any]]:
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
+WRAPPED_NAMES = "_orig_mod", "_checkpoint_wrapped_module"  # by `torch.compile`, and checkpointing
+
+
 def name_of_wrapped(module: Any) -> str | None:
     """For a wrapper that only changes how a module runs, the attribute that holds the module."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return "module"
-    names = "_orig_mod", "_checkpoint_wrapped_module"  # of `torch.compile`, and of checkpointing
-    return next((name for name in names if name in module._modules), None)
+    return next((name for name in WRAPPED_NAMES if name in module._modules), None)
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

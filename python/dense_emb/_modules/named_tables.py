@@ -1,7 +1,7 @@
 """What every module of named tables and features has, however it stores and pools its rows."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from dense_emb._core.arguments import (
     padding_row,
     require_tensor,
 )
+from dense_emb._core.commits import Commit
 from dense_emb._core.layout import NO_ROW, Layout, output_shape, split_output
 from dense_emb._core.torch_private import parameters_of, registered_tensor
 from dense_emb._data.packing import Packer
@@ -160,7 +161,7 @@ class NamedTables(SharedTables, CheckedLoading):
     def _vocabularies(self) -> dict[str, Vocabulary]:
         return {n: getattr(self, f"{n}_vocabulary") for n, t in self._tables.items() if t.dynamic}
 
-    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Callable[[], object]:
+    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Commit:
         return prepare_loading(self, self._tables, state, prefix)
 
     def _width(self, table: str) -> int:

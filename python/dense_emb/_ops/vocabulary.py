@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from dense_emb._core import torch_private
+from dense_emb._core.commits import Commit
 from dense_emb._core.layout import NO_ROW, first_bags
 from dense_emb._ops import fast_path
 from dense_emb._ops.portable import check_offsets
@@ -27,8 +28,6 @@ LOW_WORD = 2**32 - 1
 LATE_CLOCK = 2**30
 NOT_DYNAMIC = -1
 _QUANTILES = 4096
-
-Commit = Callable[[], object]  # a change for which everything has been checked and allocated
 
 
 class Search(NamedTuple):

@@ -14,14 +14,15 @@ from torch.optim import Optimizer
 
 from dense_emb._autograd import raw_ids
 from dense_emb._autograd.distribution import Distribution
+from dense_emb._core.commits import Commit, in_turn
 from dense_emb._core.torch_private import uncoalesced_parts
 from dense_emb._lazy.gradient import is_lazy
 from dense_emb._lazy.marks import Transient
 from dense_emb._lazy.sparse_rows import sum_rows
-from dense_emb._ops.vocabulary import LATE_CLOCK, Commit, Search, draw_rows, mark_ids, unmark_ids
+from dense_emb._ops.vocabulary import LATE_CLOCK, Search, draw_rows, mark_ids, unmark_ids
 from dense_emb._tables import growth, row_state
 from dense_emb._tables.table import MAX_DYNAMIC_ROWS, Table
-from dense_emb._tables.vocabulary import Vocabulary, in_turn
+from dense_emb._tables.vocabulary import Vocabulary
 
 _AHEAD = 16  # an eviction also frees one row in so many, since it costs a pass over the table
 _LOCK = threading.Lock()  # two calls at once would give out the same rows

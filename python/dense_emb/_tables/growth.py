@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer
 
 from dense_emb._autograd.distribution import distribution_of
 from dense_emb._core import torch_private
+from dense_emb._core.commits import Commit
 from dense_emb._files.file_table import file_table
 from dense_emb._lazy.gradient import is_lazy, with_more_rows
 from dense_emb._runtime.memory import prefer_huge_pages
@@ -24,7 +25,7 @@ from dense_emb._tables import row_state
 @torch.no_grad()
 def prepare(
     name: str, weight: Tensor, rows: int, std: float | None, optimizers: list[Optimizer]
-) -> Callable[[], None]:
+) -> Commit:
     """Allocates all, so that running out of memory changes nothing, and returns the change.
 
     `weight` stays the same object, so that whatever holds it sees the new rows. It shrinks only to

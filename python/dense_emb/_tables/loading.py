@@ -4,7 +4,6 @@ A table's options travel in the state dict's `_metadata`, as plain values. So th
 are, and a file without the options still loads.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dense_emb._autograd.distribution import distribution_of, refuse_to_save
+from dense_emb._core.commits import Commit
 from dense_emb._core.torch_private import registered_tensor, saved_metadata
 from dense_emb._files.file_table import converting, load_tables
 from dense_emb._tables.rows import is_dtensor
@@ -30,7 +30,7 @@ class CheckedLoading(nn.Module):
         """For each table's key in the state dict, the options that give its rows their meaning."""
         return {"weight": {}}
 
-    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Callable[[], object]:
+    def _prepare_loading(self, state: dict[str, Any], prefix: str) -> Commit:
         """Checks what is particular to a kind of module, and returns the change that it needs."""
         return lambda: None
 

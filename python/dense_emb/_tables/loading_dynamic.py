@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dense_emb._core.commits import Commit, in_turn
 from dense_emb._core.torch_private import registered_tensor
-from dense_emb._ops.vocabulary import Commit
 from dense_emb._tables import growth, row_state
 from dense_emb._tables.table import Table
-from dense_emb._tables.vocabulary import in_turn
 
 
 def prepare_loading(

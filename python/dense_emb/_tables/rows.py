@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dense_emb._autograd.distribution import distribution_of
 from dense_emb._core import torch_private
+from dense_emb._core.commits import in_turn
 from dense_emb._files.file_table import file_table
 from dense_emb._runtime.memory import prefer_huge_pages
 from dense_emb._tables import growth
@@ -147,8 +148,7 @@ class TableRows:
             std = None if table.dynamic else table.init_std
             commits = [growth.prepare(name, self.weight, rows, std, optimizers)]
             commits += [vocabulary.prepare_growth(rows)] if table.dynamic else []
-            for commit in commits:
-                commit()
+            in_turn(commits)()
         self._share_rows(first_new_row)
 
     @torch.no_grad()

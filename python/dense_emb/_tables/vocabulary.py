@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dense_emb._core.commits import Commit, in_turn
 from dense_emb._ops.vocabulary import (
     BUCKET,
     HEADER,
     LOW_WORD,
-    Commit,
     find_entries,
     mixed,
     prepare_insertion,
@@ -156,7 +156,7 @@ class Vocabulary(nn.Module):
         pairs = torch.stack([ids, rows + (max(clock, 1) << 32 | 1)], 1)
         next_rows = self.free_rows[used : used + len(rows)].long()
         if size == len(self.ids) and len(freed_rows) == 0 and torch.equal(rows, next_rows):
-            commits = [
+            commits: list[Commit] = [
                 _inserting(self.slots, pairs, used + len(rows)),
                 partial(self.ids.index_copy_, 0, rows, ids),
             ]
@@ -257,14 +257,6 @@ class Vocabulary(nn.Module):
         elif "waiting" not in buffers:
             buffers["waiting"] = _filled(buffers["slots"], _forms(size, True)["waiting"][0], [], 0)
         return buffers
-
-
-def in_turn(commits: Sequence[Any]) -> Commit:
-    def commit() -> None:
-        for each in commits:
-            each()
-
-    return commit
 
 
 def _forms(size: int, waits: bool) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:

@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from dense_emb._core.commits import in_turn
+from dense_emb._core.torch_private import WRAPPED_NAMES
 from dense_emb._modules.named_tables import NamedTables
 from dense_emb._tables.loading_dynamic import prepare_sizes
-from dense_emb._tables.vocabulary import in_turn
 from dense_emb._transforms.copying import require_module
 
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(rf"(?<![^.])(module|{'|'.join(WRAPPED_NAMES)})\.")
 
 
 def resize_for_checkpoint(model: nn.Module, checkpoint_id: str | os.PathLike[str]) -> None:
@@ -31,9 +32,8 @@ def resize_for_checkpoint(model: nn.Module, checkpoint_id: str | os.PathLike[str
     def saved_size(key: str) -> int:
         # The checkpoint has a prefix of the user's own, such as "model.".
         found = {name: size[0] for name, size in sizes.items() if name.endswith(f".{key}")}
-        nearest = {
-            n for name, n in found.items() if name.count(".") == min(f.count(".") for f in found)
-        }
+        depth = min([name.count(".") for name in found], default=0)
+        nearest = {size for name, size in found.items() if name.count(".") == depth}
         if len(nearest) != 1:
             raise ValueError(
                 f"the checkpoint must have one size for {key!r}, but has {found or 'none'}. Call "

@@ -19,12 +19,13 @@ from dense_emb._autograd.distribution import (
 )
 from dense_emb._autograd.under_ddp import reduced_by_running_ddp
 from dense_emb._core import torch_private
+from dense_emb._core.commits import Commit
 from dense_emb._core.options import LookupOptions
 from dense_emb._core.torch_private import registered_tensor, version_of
 from dense_emb._modules.named_tables import NamedTables
 from dense_emb._ops.inputs import Inputs
 from dense_emb._ops.sources import NO_TABLE, Backward, GradientSource
-from dense_emb._ops.vocabulary import Commit, Search
+from dense_emb._ops.vocabulary import Search
 from dense_emb._tables.loading import CheckedLoading
 from dense_emb._tables.rows import is_dtensor
 from dense_emb._tables.vocabulary import Vocabulary

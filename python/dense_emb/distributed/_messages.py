@@ -45,9 +45,7 @@ def exchange(messages: list[Message], mesh: DeviceMesh, purpose: str) -> list[Me
         _padded(len(text)) + sum([_padded(_plain(t).nbytes) for t in m.tensors if t is not None])
         for text, m in zip(texts, messages, strict=True)
     ]
-    tag = zlib.crc32(purpose.encode())
-    headers = _exchange_headers([[tag, len(t), n] for t, n in zip(texts, sizes, strict=True)], mesh)
-    _check_purposes([header[0] for header in headers], tag, purpose)
+    headers = _meet([[len(t), n] for t, n in zip(texts, sizes, strict=True)], mesh, purpose)
 
     # This rank's own message comes last, and stays out of the collective.
     sent = [0 if to == rank else size for to, size in enumerate(sizes)]
@@ -66,9 +64,7 @@ def exchange(messages: list[Message], mesh: DeviceMesh, purpose: str) -> list[Me
 
 def agree(mesh: DeviceMesh, purpose: str) -> None:
     """An `exchange` of nothing, in one collective."""
-    tag = zlib.crc32(purpose.encode())
-    headers = _exchange_headers([[tag, 0, 0]] * mesh.size(), mesh)
-    _check_purposes([header[0] for header in headers], tag, purpose)
+    _meet([[0, 0]] * mesh.size(), mesh, purpose)
 
 
 def report_failure(mesh: DeviceMesh) -> None:
@@ -80,6 +76,14 @@ def new_buffer(size: int, mesh: DeviceMesh, dtype: torch.dtype = torch.uint8) ->
     buffer = torch.empty(size, dtype=dtype, device=mesh.device_type)
     prefer_huge_pages(nn.Parameter(buffer, requires_grad=False))  # for fewer page faults
     return buffer
+
+
+def _meet(sizes: list[list[int]], mesh: DeviceMesh, purpose: str) -> list[list[int]]:
+    """Each rank's header: its purpose's tag, and the sizes of its text and its whole message."""
+    tag = zlib.crc32(purpose.encode())
+    headers = _exchange_headers([[tag, *own] for own in sizes], mesh)
+    _check_purposes([header[0] for header in headers], tag, purpose)
+    return headers
 
 
 def _exchange_headers(headers: list[list[int]], mesh: DeviceMesh) -> list[list[int]]:

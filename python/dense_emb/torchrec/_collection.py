@@ -14,6 +14,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from dense_emb._autograd.router import lookup
 from dense_emb._core.arguments import join_names, mode_number, table_shapes
 from dense_emb._core.layout import SUM, plain_layout, split_output
+from dense_emb._core.torch_private import has_forward_hooks
 from dense_emb._modules.embedding_bag import EmbeddingBag
 from dense_emb._modules.registry import CONVERT, TO_TORCH, change_class, to_drop_in
 from dense_emb._ops.inputs import Inputs
@@ -74,7 +75,7 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection, CheckedLoading):
         for name, bag in module.embedding_bags.items():
             # Ours reads `weight` and never calls the bag, so pruning's hook, for one, would stop.
             plain = type(bag).forward in (nn.EmbeddingBag.forward, EmbeddingBag.forward)
-            if not plain or bag._forward_pre_hooks or bag._forward_hooks:
+            if not plain or has_forward_hooks(bag):
                 raise ValueError(
                     f"table {name!r} has hooks or a forward of its own, which dense_emb's "
                     "collection would not call, so it cannot be converted"

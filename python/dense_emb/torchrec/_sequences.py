@@ -14,6 +14,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from dense_emb._autograd.router import lookup
 from dense_emb._core.arguments import join_names, table_shapes
 from dense_emb._core.layout import plain_layout, unpooled_modes
+from dense_emb._core.torch_private import has_forward_hooks
 from dense_emb._modules.embedding import Embedding
 from dense_emb._modules.quantized import Quantized, Quantizer, decoded_shapes, quantize_one_table
 from dense_emb._modules.registry import (
@@ -141,7 +142,7 @@ def _convert(module: Any) -> Change:
     """If it is left alone, its tables are still converted, each by itself."""
     for name, table in module.embeddings.items():
         plain = type(table).forward in (nn.Embedding.forward, Embedding.forward)
-        if not plain or table._forward_pre_hooks or table._forward_hooks:
+        if not plain or has_forward_hooks(table):
             raise LeftAlone(
                 f"table {name!r} has hooks or a forward of its own, which one lookup in all tables "
                 "would not call"

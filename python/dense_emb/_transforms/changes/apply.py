@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from dense_emb._core.arguments import as_int
+from dense_emb._core.commits import Commit, in_turn
 from dense_emb._files.file_table import file_table
 from dense_emb._modules.embedding_bag import shrink_rows
 from dense_emb._modules.quantized import QuantizedTable
 from dense_emb._ops.quantized_rows import quantize_table
 from dense_emb._ops.row_checksums import as_bits
-from dense_emb._ops.vocabulary import Commit
 from dense_emb._tables import growth
-from dense_emb._tables.vocabulary import Vocabulary, in_turn
+from dense_emb._tables.vocabulary import Vocabulary
 from dense_emb._transforms.changes.contents import Contents, Held, contents_of, parts_of
 from dense_emb._transforms.changes.message import Entry, Message, decode
 from dense_emb._transforms.changes.publish import published_models
